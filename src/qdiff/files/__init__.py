@@ -1,0 +1,1 @@
+"""GGUF files: where they come from, their headers, and the formats of their tensors."""

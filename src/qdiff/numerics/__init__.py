@@ -1,0 +1,1 @@
+"""Where each engine rounds, and the definition of `exact`."""
