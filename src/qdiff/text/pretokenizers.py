@@ -1,0 +1,74 @@
+"""How each byte-level vocabulary cuts text into words, by its name in `tokenizer.ggml.pre`.
+
+The patterns are the models' published ones. Where llama.cpp approximates one, so does qdiff, as
+the ids must be those that it feeds a model.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Pretokenizer:
+    patterns: tuple[str, ...]  # Each cuts the last one's words at both ends of every match.
+    whole_words: bool = False  # A word in the vocabulary is one token, whatever the merges say.
+    adds_bos: bool = False  # unless the file says
+
+    def split(self, text: str) -> list[str]:
+        import regex
+
+        words = [text]
+        for pattern in self.patterns:
+            cut = regex.compile(f"({pattern})").split
+            words = [part for word in words for part in cut(word) if part]
+        return words
+
+
+_CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+
+
+def _gpt4(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?{signs}|{_SPACES}"
+
+
+def _by_case(digits: str, ending: str = "") -> str:
+    # llama.cpp knows the case of ASCII letters only, and takes no combining mark for a letter.
+    upper, lower = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
+    words = rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# The letters of scripts that have case, as DeepSeek's tokenizer lists them.
+_CASED = r"\p{Lu}\p{Ll}\p{Lt}"
+
+_DECLARED = {
+    "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": Pretokenizer(
+        (_gpt4("{1,3}"),), whole_words=True, adds_bos=True
+    ),
+    "smaug-bpe dbrx": Pretokenizer((_gpt4("{1,3}"),)),
+    "qwen2 deepseek-r1-qwen megrez stablelm2 kormo f2llmv2 hunyuan": Pretokenizer((_gpt4(""),)),
+    "seed-coder": Pretokenizer((_gpt4("", signs=r"[^\s\p{L}\p{N}]+"),)),
+    "minicpm5": Pretokenizer((r"\p{N}{1,3}", _gpt4("+")), whole_words=True),
+    "tekken": Pretokenizer((_by_case(""),), whole_words=True, adds_bos=True),
+    "gpt-4o llama4 kanana2": Pretokenizer((_by_case("{1,3}", f"(?:{_CONTRACTION})?"),)),
+    "gpt-2 phi-2 mpt olmo trillion a.x-4.0 mellum granite-docling": Pretokenizer((_GPT2,)),
+    "smollm starcoder refact command-r exaone minerva-7b": Pretokenizer((r"\p{N}", _GPT2)),
+    "bloom poro-chat gpt3-finnish": Pretokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
+    "viking": Pretokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+", r"\p{N}")),
+    "deepseek-coder": Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-llm": Pretokenizer(
+        (
+            r"[\r\n]",
+            rf"\s?[{_CASED}]+",
+            r"\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
+            r"\s+\Z",
+            _CJK,
+            r"\p{N}+",
+        )
+    ),
+    "default": Pretokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+}
+PRETOKENIZERS = {name: rule for names, rule in _DECLARED.items() for name in names.split()}
