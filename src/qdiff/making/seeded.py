@@ -72,7 +72,7 @@ CHAT_TEMPLATE = (
 )
 
 # Enough for attention and the next token to have favourites, as in a trained model.
-GAINS = {"token_embd": 2.0, "output": 2.0, "attn_q": 2.0}
+GAINS = {"token_embd": 2.0, "output": 2.0, "attn_q": 2.0, "attn_q_norm": 2.5}
 
 
 def write_seeded(
@@ -129,10 +129,13 @@ def _plan(
         slabs = random_slabs(name, format, sizes, seed, GAINS.get(role, 1.0))
         return PlannedTensor(name, format, sizes, slabs)
     if kind == "bias":
-        return _vector(name, random_vector(name, sizes[0], seed, 0.0, 0.5))
-    # Gemma scales its embeddings up. Layers must outweigh them, or each token predicts itself.
-    mean = 6.0 if role.startswith("post_") else 1.0
-    return _vector(name, random_vector(name, sizes[0], seed, mean, mean / 4))
+        mean, spread = 0.0, 0.5
+    elif role == "output_norm" and shape.tied:  # Mixed signs, or each token would predict itself.
+        mean, spread = 0.0, 1.0
+    else:
+        gain = GAINS.get(role, 1.0)
+        mean, spread = gain, gain / 4
+    return _vector(name, random_vector(name, sizes[0], seed, mean, spread))
 
 
 def _vector(name: str, values: Floats) -> PlannedTensor:

@@ -1,0 +1,97 @@
+"""Opens a Hugging Face checkpoint as if it were a GGUF of float weights. No torch is needed."""
+
+import os
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+from qdiff.files.tensor import Tensor
+from qdiff.making.config import Config, read_config
+from qdiff.making.download import Progress, checkpoint_folder
+from qdiff.making.safetensors import read_json, read_safetensors, weight_files
+from qdiff.making.vocabulary import read_vocabulary
+
+NAMES = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "norm": "output_norm",
+    "lm_head": "output",
+}
+GEMMA_NAMES = NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+_NAME = re.compile(r"(?:(?:language_)?model\.)*(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
+_NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
+
+
+def open_checkpoint(source: str | os.PathLike[str], progress: Progress | None = None) -> ModelFile:
+    """Map the safetensors in a folder, or those of a model on the hub.
+
+    The result lists its tokens but cannot tokenize: tokenizer.json does not name its pre-tokenizer.
+    """
+    folder, label = checkpoint_folder(source, progress), os.fspath(source)
+    config = read_config(read_json(folder / "config.json"), label)
+    paths = weight_files(folder)
+    tensors = {}
+    for path in paths:
+        for tensor in read_safetensors(path).values():
+            if not _NOT_TEXT_WEIGHTS.search(tensor.name):
+                converted = _convert(tensor, config, label)
+                tensors[converted.name] = converted
+    if config.tied:
+        tensors.pop("output.weight", None)
+    for needed in "token_embd.weight", *([] if config.tied else ["output.weight"]):
+        if needed not in tensors:
+            raise QdiffError(f"{label} has no weights for {needed}. Give a whole language model.")
+    if config.rope_divisors is not None:
+        tensors["rope_freqs.weight"] = Tensor.from_floats("rope_freqs.weight", config.rope_divisors)
+
+    size = tensors["token_embd.weight"].rows
+    metadata = config.metadata | {f"{config.family}.vocab_size": size}
+    if (folder / "tokenizer.json").exists():
+        metadata |= read_vocabulary(folder / "tokenizer.json", size)
+    return ModelFile(metadata, tensors, tuple(paths))
+
+
+def _convert(tensor: Tensor, config: Config, source: str) -> Tensor:
+    names = GEMMA_NAMES if config.family == "gemma3" else NAMES
+    match = _NAME.fullmatch(tensor.name)
+    if not match or match[2] not in names:
+        raise QdiffError(
+            f"{source} has the tensor {tensor.name!r}, which no {config.family} model has. "
+            "Give the original, unquantized checkpoint."
+        )
+    layer, role, kind = match[1], names[match[2]], match[3]
+    name = f"{role}.{kind}" if layer is None else f"blk.{layer}.{role}.{kind}"
+    # llama's GGUFs rotate neighbours, where transformers rotates the two halves of a head.
+    order = None
+    if config.family == "llama" and role in ("attn_q", "attn_k"):
+        if tensor.shape[0] % config.head_size or config.head_size % 2:
+            raise QdiffError(f"{source}'s {tensor.name} does not fit its config.json. Check both.")
+        order = np.arange(tensor.shape[0]).reshape(-1, 2, config.head_size // 2).mT.reshape(-1)
+
+    if len(tensor.shape) == 1:
+        values = tensor.floats() if order is None else tensor.floats()[order]
+        # Gemma multiplies by one plus a norm's weight. Its GGUFs hold that sum.
+        shifted = config.family == "gemma3" and role.endswith("norm")
+        return Tensor.from_floats(name, values + 1 if shifted else values)
+    if order is None and not tensor.data.ctypes.data % tensor.format.block_bytes:
+        return replace(tensor, name=name)
+    copy = tensor.data.copy() if order is None else tensor.data[order]
+    tensor.release(tensor.data)
+    return Tensor(name, tensor.format, tensor.shape, copy)
