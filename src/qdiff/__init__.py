@@ -1,1 +1,41 @@
-"""qdiff"""
+"""Show, explain and remove the differences between engines that run the same GGUF.
+
+Names load on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qdiff.engine.generation import Generation as Generation
+    from qdiff.engine.generation import Step as Step
+    from qdiff.engine.model import Model as Model
+    from qdiff.engine.model import load as load
+    from qdiff.engine.qmatmul import QMatMul as QMatMul
+    from qdiff.engine.sampling import Sampling as Sampling
+    from qdiff.engine.session import Session as Session
+    from qdiff.errors import QdiffError as QdiffError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Generation": "engine.generation",
+    "Model": "engine.model",
+    "QMatMul": "engine.qmatmul",
+    "QdiffError": "errors",
+    "Sampling": "engine.sampling",
+    "Session": "engine.session",
+    "Step": "engine.generation",
+    "load": "engine.model",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qdiff' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"qdiff.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,181 @@
+"""The NumPy back end: the readable definition of every operation, and `reference`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qdiff.arrays import Array, Floats
+from qdiff.backends.interface import Segment
+from qdiff.engine import graph as ops
+from qdiff.engine.graph import Graph, Node
+from qdiff.engine.weights import float_weights, integer_parts
+from qdiff.numerics import exact
+from qdiff.numerics.rounding import Blocks, to_half
+
+KEPT_BYTES = 768 << 20  # Decoded weights kept between steps. The rest is decoded at each use.
+
+Cache = dict[int, tuple[Floats, Floats]]  # Keys and values by layer: [positions, heads, size].
+
+
+class NumpyBackend:
+    description = "NumPy"
+    step_tokens = 512
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[object, ...], list[Floats]] = {}
+        self._room = KEPT_BYTES
+
+    def compile(self, graph: Graph) -> "NumpyProgram":
+        return NumpyProgram(graph, self)
+
+    def new_cache(self, graph: Graph, capacity: int) -> Cache:
+        return {}
+
+    def float_slabs(self, op: ops.MatMul) -> Iterator[Floats]:
+        weights, key = op.weights, (op.weights, op.weight_rounding)
+        slabs = (
+            float_weights(rows, weights.format, op.weight_rounding) for _, rows in weights.slabs()
+        )
+        size = 4 * weights.rows * weights.columns
+        if key not in self._kept and size <= self._room:
+            self._kept[key], self._room = list(slabs), self._room - size
+        return iter(self._kept.get(key, slabs))
+
+
+@dataclass
+class NumpyProgram:
+    graph: Graph
+    backend: NumpyBackend = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self.is_exact = self.graph.arithmetic == "exact"
+        self.dtype = np.float64 if self.graph.arithmetic == "float64" else np.float32
+
+    def run(self, inputs: Mapping[str, Floats], segments: Sequence[Segment]) -> dict[str, Floats]:
+        values: dict[str, Any] = dict(inputs)
+        for index, node in enumerate(self.graph.nodes):
+            if node.inputs:
+                with np.errstate(all="ignore"):
+                    y = self.evaluate(node, segments, *(values[name] for name in node.inputs))
+                flushes = self.is_exact and not isinstance(y, Blocks)
+                values[node.name] = exact.flush(y) if flushes else y
+            for name in node.inputs:
+                if self.graph.last_use[name] == index:
+                    values.pop(name, None)
+        return {name: values[name] for name in self.graph.outputs}
+
+    def evaluate(self, node: Node, segments: Sequence[Segment], x: Any, *others: Floats) -> Any:
+        """One node's value: floats, or `Blocks` from `Quantize`."""
+        if len(x.codes if isinstance(x, Blocks) else x) == 0:
+            return np.empty((0, node.width), self.dtype)
+        match op := node.op:
+            case ops.Norm():
+                return self.norm(op, x)
+            case ops.Quantize():
+                return op.rounding.blocks(x)
+            case ops.Round():
+                return op.rounding.floats(x)
+            case ops.MatMul():
+                return self.matmul(op, x)
+            case ops.Rope():
+                return rope(op, x, others[0])
+            case ops.Attention():
+                parts = zip(segments, *(_split(y, segments) for y in (x, *others)), strict=True)
+                return np.vstack([self.attention(op, *part) for part in parts])
+            case ops.Gate():
+                return self.activate(op, x) * others[0]
+            case ops.Add():
+                return x + others[0]
+            case ops.Last():
+                parts = zip(segments, _split(x, segments), strict=True)
+                return np.vstack([rows[len(rows) - segment.wanted :] for segment, rows in parts])
+        raise TypeError(f"{node.name} cannot be evaluated")
+
+    def norm(self, op: ops.Norm, x: Floats) -> Floats:
+        runs, weight = x.reshape(len(x), -1, op.weight.columns), op.weight.floats()
+        if self.is_exact:
+            return exact.rms_norm(runs, weight, op.epsilon).reshape(x.shape)
+        mean = np.square(runs).mean(-1, keepdims=True)
+        return (runs / np.sqrt(mean + op.epsilon) * weight).reshape(x.shape)
+
+    def matmul(self, op: ops.MatMul, x: Floats | Blocks) -> Floats:
+        if isinstance(x, Blocks):
+            slabs = (integer_parts(rows, op.weights.format) for _, rows in op.weights.slabs())
+            y = np.hstack([self.integer_product(x, parts) for parts in slabs])
+        else:
+            y = np.hstack([float_product(op, x, slab) for slab in self.backend.float_slabs(op)])
+        if op.bias is None:
+            return y
+        return y + (exact.flush(op.bias.floats()) if self.is_exact else op.bias.floats())
+
+    def integer_product(self, x: Blocks, parts: tuple[Any, ...]) -> Floats:
+        if self.is_exact:
+            return exact.matmul(x.codes, x.scales, parts)
+        (weights,) = parts
+        floats = x.floats().astype(np.float64)
+        y = floats @ weights.floats().T
+        if x.totals is not None and weights.minimums is not None:
+            y -= (x.totals - floats.reshape(*x.totals.shape, 32).sum(-1)) @ weights.minimums.T
+        return y.astype(self.dtype)
+
+    def activate(self, op: ops.Gate, x: Floats) -> Floats:
+        if self.is_exact:
+            return exact.silu(x) if op.activation == "silu" else exact.gelu(x)
+        if op.activation == "silu":
+            return x / (1 + np.exp(-x))
+        return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+    def attention(
+        self, op: ops.Attention, segment: Segment, q: Floats, k: Floats, v: Floats
+    ) -> Floats:
+        q, k, v = (x.reshape(len(x), -1, op.head_size) for x in (q, k, v))
+        if op.cache == "f16" and not self.is_exact:
+            k, v = to_half(k), to_half(v)
+        if segment.start:
+            old_k, old_v = (old[: segment.start] for old in segment.cache[op.layer])
+            k, v = np.concatenate([old_k, k]), np.concatenate([old_v, v])
+        segment.cache[op.layer] = k, v
+
+        visible = attention_mask(op, segment.start, len(q))
+        heads = []
+        for head in range(op.heads):
+            shared = head // (op.heads // op.kv_heads)
+            queries, keys, values = q[:, head], k[:, shared], v[:, shared]
+            if self.is_exact:
+                rounded = exact.round_heads(keys), exact.round_blocks(values)
+                heads.append(exact.attention(queries, *rounded, visible, op.scale))
+            else:
+                scores = np.where(visible, queries @ keys.T * op.scale, -np.inf)
+                odds = np.exp(scores - scores.max(-1, keepdims=True))
+                heads.append(odds / odds.sum(-1, keepdims=True) @ values)
+        return np.hstack(heads)
+
+
+def float_product(op: ops.MatMul, x: Floats, weights: Floats) -> Floats:
+    if not op.half_total:
+        return x @ weights.T
+    total = np.zeros((len(x), len(weights)), x.dtype)
+    for first in range(0, x.shape[1], op.span):
+        span = slice(first, first + op.span)
+        total = to_half(total + x[:, span] @ weights[:, span].T)
+    return total
+
+
+def rope(op: ops.Rope, x: Floats, angles: Floats) -> Floats:
+    half = op.head_size // 2
+    cos, sin = angles[:, None, :half], angles[:, None, half:]
+    shape, axis = ((half, 2), -1) if op.pairing == "neighbours" else ((2, half), -2)
+    a, b = np.moveaxis(x.reshape(len(x), -1, *shape), axis, 0)
+    return np.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape)
+
+
+def attention_mask(op: ops.Attention, start: int, tokens: int) -> Array:
+    """Which positions each of the new tokens sees: bool [tokens, start + tokens]."""
+    age = np.arange(start, start + tokens)[:, None] - np.arange(start + tokens)
+    return (age >= 0) & (age < (op.window or start + tokens))
+
+
+def _split(x: Floats, segments: Sequence[Segment]) -> list[Floats]:
+    return np.split(x, np.cumsum([segment.tokens for segment in segments])[:-1])

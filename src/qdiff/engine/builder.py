@@ -1,0 +1,80 @@
+"""Turns the forward pass's calls into nodes, and puts in the roundings that the numerics ask for."""
+
+from qdiff.engine.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
+from qdiff.engine.weights import UNCENTRED, WIDE, Weights
+from qdiff.errors import QdiffError
+from qdiff.files.formats import F16, F32
+from qdiff.files.tensor import Tensor
+from qdiff.numerics.rounding import HALF, BlockRounding, Rounding
+from qdiff.numerics.rules import MatMulRule
+from qdiff.numerics.setup import Setup
+
+
+def matmul_plan(tensor: Tensor, setup: Setup, tokens: int) -> tuple[Weights, MatMulRule]:
+    """The form in which a setup holds a matrix, and its rule in a call of this many tokens."""
+    weights = Weights(tensor)
+    if setup.form == "deq":
+        weights = weights.to(F32)
+    elif setup.form == "deq16" and not tensor.format.is_float:
+        weights = weights.to(F16)
+    rule = setup.numerics.matmul(weights.format, tokens)
+    if setup.is_exact:
+        return weights if weights.format.unpacker else weights.to(WIDE), rule
+    if setup.form == "deq16" and not tensor.format.is_float:
+        # A product of half tensors: its input and its result are in half too.
+        return weights, MatMulRule(HALF, span=rule.span, result=HALF)
+    if rule.uncentred:
+        weights = weights.to(UNCENTRED[weights.format.name][0])
+    return weights if weights.format.is_tuned else weights.to(F32), rule
+
+
+class Builder:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._nodes: dict[str, Node] = {}
+        self._roundings: dict[tuple[str, Op], Node] = {}
+
+    def graph(self, *outputs: Node) -> Graph:
+        names = tuple(node.name for node in outputs)
+        return Graph(tuple(self._nodes.values()), names, self.setup.numerics.arithmetic)
+
+    def input(self, name: str, width: int) -> Node:
+        return self._nodes.get(name) or self.node(name, Input(), width=width)
+
+    def node(self, name: str, op: Op, *inputs: Node, width: int | None = None) -> Node:
+        """Add a node. It is as wide as its first input unless told."""
+        node = Node(name, op, tuple(x.name for x in inputs), width or inputs[0].width)
+        self._nodes[name] = node
+        return node
+
+    def round(self, x: Node, rounding: Rounding | None, integers: bool = False) -> Node:
+        """`x` after a rounding. Products that round the same input alike share the node."""
+        if rounding is None:
+            return x
+        op: Op = Round(rounding)
+        if isinstance(rounding, BlockRounding):
+            if x.width % rounding.block:
+                raise QdiffError(
+                    f"{x.name} is {x.width} wide, which {rounding.name} blocks of "
+                    f"{rounding.block} do not divide. Use other numerics."
+                )
+            op = Quantize(rounding) if integers else op
+        if (x.name, op) not in self._roundings:
+            name = f"{x.name}~{rounding.name}"
+            while name in self._nodes:
+                name += "'"
+            self._roundings[x.name, op] = self.node(name, op, x)
+        return self._roundings[x.name, op]
+
+    def matmul(self, name: str, x: Node, tensor: Tensor, bias: Tensor | None, tokens: int) -> Node:
+        if tensor.columns % 32:
+            raise QdiffError(
+                f"{tensor.name} has {tensor.columns} columns. qdiff needs a multiple of 32."
+            )
+        weights, rule = matmul_plan(tensor, self.setup, tokens)
+        x = self.round(x, rule.activations, integers=not weights.format.is_float)
+        op = MatMul(weights, bias, rule.weights, rule.span, rule.half_total)
+        if rule.result is None:
+            return self.node(name, op, x, width=tensor.rows)
+        product = self.node(f"{name}~unrounded", op, x, width=tensor.rows)
+        return self.node(name, Round(rule.result), product)

@@ -1,0 +1,130 @@
+"""Runs the forward pass on a back end: picks the graph, makes its inputs, cuts calls into steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.backends.interface import Backend, Program, Segment
+from qdiff.engine.architecture import read_architecture
+from qdiff.engine.builder import matmul_plan
+from qdiff.engine.forward import ForwardPass, angle_inputs
+from qdiff.engine.graph import Graph
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+from qdiff.numerics import exact
+from qdiff.numerics.setup import Setup
+
+STEP_LOGITS = 1 << 24  # The most logits that one step returns.
+RESIDENT_EMBEDDINGS = 64  # Rows looked up before the table's pages are released.
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Tokens for one sequence, from position `start`, wanting the logits of the last `wanted`."""
+
+    cache: Any
+    start: int
+    ids: Sequence[int]
+    wanted: int
+
+
+class Runner:
+    def __init__(self, file: ModelFile, setup: Setup, backend: Backend) -> None:
+        self.file, self.setup, self.backend = file, setup, backend
+        self.architecture = read_architecture(file)
+        self.dtype = np.float64 if setup.numerics.arithmetic == "float64" else np.float32
+        self._angles = angle_inputs(self.architecture)
+        self._embeddings = file.tensors["token_embd.weight"]
+        self._looked_up = 0
+        self._samples = {t.format: t for t in file.tensors.values() if len(t.shape) == 2}.values()
+        self._by_rules: dict[object, Graph] = {}
+        self._by_counts: dict[tuple[int, int], Graph] = {}
+        self._programs: dict[tuple[Graph, tuple[str, ...]], Program] = {}
+
+    def graph(self, tokens: int = 1, wanted: int = 1) -> Graph:
+        """The graph for a call. Calls that round alike share one."""
+        if (tokens, wanted) not in self._by_counts:
+            rules = tuple(
+                matmul_plan(tensor, self.setup, count)[1]
+                for tensor in self._samples
+                for count in (tokens, wanted)
+            )
+            if rules not in self._by_rules:
+                forward = ForwardPass(self.file, self.architecture, self.setup, tokens, wanted)
+                self._by_rules[rules] = forward.build()
+            self._by_counts[tokens, wanted] = self._by_rules[rules]
+        return self._by_counts[tokens, wanted]
+
+    def program(self, graph: Graph, taps: tuple[str, ...] = ()) -> Program:
+        if (graph, taps) not in self._programs:
+            part = graph.part(("logits", *taps)) if taps else graph
+            self._programs[graph, taps] = self.backend.compile(part)
+        return self._programs[graph, taps]
+
+    def new_cache(self, capacity: int) -> Any:
+        return self.backend.new_cache(self.graph(), capacity)
+
+    def inputs(self, feeds: Sequence[Feed]) -> dict[str, Floats]:
+        """The graph's inputs for one step. They are made here so that no back end has to."""
+        table = self._embeddings
+        ids = [token for feed in feeds for token in feed.ids]
+        embedded = table.format.decode(table.data[ids]).astype(self.dtype, copy=False)
+        self._looked_up += len(ids)
+        if self._looked_up >= RESIDENT_EMBEDDINGS:
+            table.release(table.data)
+            self._looked_up = 0
+        if self.architecture.embedding_scale != 1:
+            embedded = exact.flush(embedded) if self.setup.is_exact else embedded
+            embedded *= self.architecture.embedding_scale
+        inputs = {"embed": embedded}
+        for rotation, name in self._angles.items():
+            rows = [rotation.angles(feed.start, len(feed.ids)) for feed in feeds]
+            inputs[name] = np.concatenate(rows, dtype=self.dtype)
+        return (
+            {name: exact.flush(x) for name, x in inputs.items()} if self.setup.is_exact else inputs
+        )
+
+    def call(
+        self, feeds: Sequence[Feed], taps: tuple[str, ...] = ()
+    ) -> Iterator[tuple[int, dict[str, Floats]]]:
+        """One call of the engine. Yields a feed's index and its next rows of logits and taps.
+
+        Only the wanted tokens' logits come back. With taps, every token must be wanted.
+        """
+        tokens, wanted = sum(len(feed.ids) for feed in feeds), sum(feed.wanted for feed in feeds)
+        program = self.program(self.graph(tokens, max(wanted, 1)), taps)
+        for step in self._steps(feeds):
+            parts = list(step.values())
+            segments = [Segment(p.cache, p.start, len(p.ids), p.wanted) for p in parts]
+            values = program.run(self.inputs(parts), segments)
+            if self.setup.is_exact and not np.isfinite(values["logits"]).all():
+                raise QdiffError(exact.NOT_FINITE)
+            row = 0
+            for index, part in step.items():
+                if part.wanted:
+                    yield index, {name: x[row : row + part.wanted] for name, x in values.items()}
+                    row += part.wanted
+
+    def _steps(self, feeds: Sequence[Feed]) -> Iterator[dict[int, Feed]]:
+        """Cut feeds, by their index, into steps that the back end and the memory can hold."""
+        limits = self.backend.step_tokens, max(1, STEP_LOGITS // self.architecture.vocabulary)
+        step: dict[int, Feed] = {}
+        token_room, logit_room = limits
+        for index, feed in enumerate(feeds):
+            done = 0
+            while done < len(feed.ids):
+                unwanted = max(0, len(feed.ids) - feed.wanted - done)
+                count = min(len(feed.ids) - done, token_room, unwanted + logit_room)
+                wanted = max(0, count - unwanted)
+                step[index] = Feed(
+                    feed.cache, feed.start + done, feed.ids[done : done + count], wanted
+                )
+                done, token_room, logit_room = done + count, token_room - count, logit_room - wanted
+                if not token_room or not logit_room:
+                    yield step
+                    step, (token_room, logit_room) = {}, limits
+        if step:
+            yield step

@@ -1,0 +1,174 @@
+"""The definition of `exact`, version 1. Every back end gives these bits; docs/exact.md explains it.
+
+All floats are float32, and each `+ - * /` and `sqrt` below is one IEEE operation, rounded to
+nearest even, never fused or reordered. Sums of integers are exact, so they may run in any order.
+"""
+
+import numpy as np
+
+from qdiff.arrays import Array, Floats, Integers
+from qdiff.errors import QdiffError
+from qdiff.files.formats import Groups
+
+VERSION = 1
+
+f32 = np.float32
+LIMIT = f32(32639)  # The most that two signed bytes hold: 127 * 256 + 127.
+FLOOR = f32(2.0**-32)  # Smaller values are zero, so no subnormal number reaches a result.
+BLOCK = 32  # Activations that share a scale.
+CHUNK = 256  # Columns whose terms are summed before they join the row's total.
+TILE = 64  # Keys whose probabilities share a scale.
+
+LOG2_E = f32(1.4426950408889634)
+EXP2 = np.array([1.0, 0.69314700, 0.24022242, 0.05550734, 0.00967151, 0.00132647], f32)
+GELU = np.array([2.3022082, 0.10294324], f32)  # 2 * sqrt(2 / pi) * log2(e) * (1, 0.044715)
+
+NOT_FINITE = (
+    "the model's weights or activations hold an infinity or a NaN, which has no exact answer. "
+    "Run it under f32 to see where."
+)
+
+
+def flush(x: Floats) -> Floats:
+    """Zero what is under the floor. Inputs, vectors of weights and all results pass through it."""
+    return np.where(np.abs(x) < FLOOR, f32(0), x)
+
+
+def exp2(x: Floats) -> Floats:
+    x = np.clip(x, f32(-64), f32(64))
+    whole = np.rint(x)
+    fraction, value = x - whole, EXP2[-1]
+    for coefficient in EXP2[-2::-1]:
+        value = value * fraction + coefficient
+    return np.ldexp(value, whole.astype(np.int32))
+
+
+def sum_of_squares(x: Floats) -> Floats:
+    """Along the last axis: 256 running sums, then folded by halves."""
+    lanes = np.zeros((*x.shape[:-1], 256), f32)
+    for first in range(0, x.shape[-1], 256):
+        part = x[..., first : first + 256]
+        lanes[..., : part.shape[-1]] += part * part
+    while (half := lanes.shape[-1] // 2) > 0:
+        lanes = lanes[..., :half] + lanes[..., half:]
+    return lanes[..., 0]
+
+
+def to_integers(x: Floats, bound: Floats, floor: np.float32 = FLOOR) -> tuple[Integers, Floats]:
+    """Codes and scales for the last axis of `x`, such that `bound` would be `LIMIT`."""
+    if not np.isfinite(bound).all():
+        raise QdiffError(NOT_FINITE)
+    live = bound >= floor
+    factor = np.where(live, LIMIT / np.maximum(bound, floor), f32(0))
+    codes = np.rint(x * factor[..., None]).astype(np.int16)
+    return codes, np.where(live, bound / LIMIT, f32(0))
+
+
+def round_blocks(x: Floats) -> tuple[Integers, Floats]:
+    """Round the last axis by its largest magnitude: a block of activations, or a head's values."""
+    return to_integers(x, np.abs(x).max(-1))
+
+
+def round_heads(x: Floats) -> tuple[Integers, Floats]:
+    """Round queries or keys. The codes' length stays under 46,340, so a score fits 32 bits."""
+    length = np.sqrt(sum_of_squares(x))
+    return to_integers(x, np.maximum(np.abs(x).max(-1), length * f32(91 / 128)))
+
+
+def round_weights(x: Floats) -> tuple[Integers, Floats]:
+    """Round blocks of float weights. The scale is a power of two, which most BF16s survive."""
+    largest = np.abs(x).max(-1)
+    if not np.isfinite(largest).all():
+        raise QdiffError(NOT_FINITE)
+    fraction, exponent = np.frexp(np.maximum(largest, FLOOR))
+    scales = np.ldexp(f32(1), exponent - 15 + (fraction * f32(32768) > LIMIT))
+    return np.rint(flush(x) / scales[..., None]).astype(np.int16), scales
+
+
+def _dots(a: Integers, b: Integers) -> Floats:
+    """Each row of `a` times each row of `b`. Float64 sums them exactly; the result rounds once."""
+    return (a.astype(np.float64) @ b.astype(np.float64).swapaxes(-1, -2)).astype(f32)
+
+
+def matmul(codes: Integers, scales: Floats, weights: tuple[Groups, ...]) -> Floats:
+    """Activations (codes [tokens, columns], scales [tokens, blocks]) times the weights' rows.
+
+    `weights` has one part, or for float weights two: their high bytes, then their low bytes.
+    """
+    rows, groups, size = weights[0].codes.shape
+    total = np.zeros((len(codes), rows), f32)
+    for first in range(0, groups, CHUNK // size):
+        chunk = np.zeros_like(total)
+        for group in range(first, min(first + CHUNK // size, groups)):
+            x = codes[:, group * size : (group + 1) * size]
+            scale = scales[:, group * size // BLOCK, None]
+            for part in weights:
+                chunk += _dots(x, part.codes[:, group]) * (part.scales[:, group] * scale)
+                if part.minimums is not None:
+                    chunk -= part.minimums[:, group] * (x.sum(1, keepdims=True).astype(f32) * scale)
+        total += chunk
+    return total
+
+
+def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
+    mean = sum_of_squares(x) / f32(x.shape[-1])
+    if not np.isfinite(mean).all():
+        raise QdiffError(NOT_FINITE)
+    return x * (f32(1) / np.sqrt(mean + f32(epsilon)))[..., None] * flush(weight)
+
+
+def silu(x: Floats) -> Floats:
+    return x / (f32(1) + exp2(-(x * LOG2_E)))
+
+
+def gelu(x: Floats) -> Floats:
+    return x / (f32(1) + exp2(-(x * (GELU[0] + GELU[1] * (x * x)))))
+
+
+def _shrink(exponent: Floats) -> Floats:
+    """2 to a whole power that is at most 0, or zero under the floor."""
+    return flush(np.ldexp(f32(1), np.maximum(exponent, f32(-33)).astype(np.int32)))
+
+
+def _attend_tile(
+    scores: Floats, seen: Array, values: Integers, value_scales: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """One tile's peak, mass, integer mix of values, and that mix's scale, for each query."""
+    peak = np.ceil(np.where(seen, scores, f32(-np.inf)).max(-1))
+    odds = np.where(seen, exp2(scores - peak[:, None]), f32(0))
+    mass = np.rint(odds * f32(2**24)).astype(np.int32).sum(-1).astype(f32) * f32(2**-24)
+    weights, floor = odds * value_scales, f32(2.0**-48)
+    # A trial rounding measures the weights' sum. Scaled to about 2^16 at most, the mix fits
+    # 32 bits.
+    top = weights.max(-1)
+    trial = to_integers(weights, top, floor)[0].sum(-1).astype(f32)
+    codes, scale = to_integers(weights, top * np.maximum(f32(1), trial * f32(2**-16)), floor)
+    return peak, mass, _dots(codes, values.T), scale
+
+
+def attention(
+    queries: Floats,
+    keys: tuple[Integers, Floats],
+    values: tuple[Integers, Floats],
+    visible: Array,
+    scale: float,
+) -> Floats:
+    """One head. `keys` and `values` are rounded and start at position 0; `visible` is the mask."""
+    codes, scales = round_heads(queries)
+    scales = scales * (f32(scale) * LOG2_E)
+    peak = np.full(len(queries), -np.inf, f32)
+    mass, mix = np.zeros_like(peak), np.zeros(queries.shape, f32)
+    for first in range(0, visible.shape[1], TILE):
+        tile = slice(first, first + TILE)
+        who = visible[:, tile].any(1)
+        scores = _dots(codes[who], keys[0][tile]) * (scales[who, None] * keys[1][tile])
+        tile_peak, tile_mass, tile_mix, mix_scale = _attend_tile(
+            scores, visible[who, tile], values[0][tile], values[1][tile]
+        )
+        # Tiles are independent, and join in order. The factors are powers of two.
+        new_peak = np.maximum(peak[who], tile_peak)
+        old, new = _shrink(peak[who] - new_peak), _shrink(tile_peak - new_peak)
+        peak[who] = new_peak
+        mass[who] = mass[who] * old + tile_mass * new
+        mix[who] = mix[who] * old[:, None] + tile_mix * (mix_scale * new)[:, None]
+    return mix * (f32(1) / mass)[:, None]
