@@ -1,0 +1,1 @@
+"""Results for people to read: in the terminal, and as pages."""
