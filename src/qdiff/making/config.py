@@ -1,5 +1,6 @@
 """A checkpoint's config.json, as GGUF metadata."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,8 +129,9 @@ def _yarn_settings(rope: dict[str, Any], context: int) -> dict[str, Any]:
         "factor": rope["factor"],
         "yarn_beta_fast": rope.get("beta_fast"),
         "yarn_beta_slow": rope.get("beta_slow"),
-        "yarn_attn_factor": rope.get("attention_factor"),
     }
+    if whole := rope.get("attention_factor"):  # A GGUF's factor multiplies YaRN's own.
+        reals["attn_factor"] = whole / (1 + math.log(rope["factor"]) / 10)
     return {"rope.scaling.type": "yarn", "rope.scaling.original_context_length": original} | {
         f"rope.scaling.{key}": _real(value) for key, value in reals.items() if value is not None
     }
@@ -137,7 +139,7 @@ def _yarn_settings(rope: dict[str, Any], context: int) -> dict[str, Any]:
 
 def _gemma_settings(config: dict[str, Any]) -> dict[str, Any]:
     kinds = config.get("layer_types")
-    settings = {
+    return {
         "attention.scale": config["query_pre_attn_scalar"] ** -0.5,
         "attention.sliding_window": int(config["sliding_window"]),
         "attention.sliding_window_pattern": (
@@ -146,10 +148,9 @@ def _gemma_settings(config: dict[str, Any]) -> dict[str, Any]:
             else int(config["sliding_window_pattern"])
         ),
         "rope.freq_base_swa": _real(_rotation(config, "sliding_attention")["rope_theta"]),
+        "final_logit_softcapping": _real(config.get("final_logit_softcapping") or 0),
+        "attention.causal": not config.get("use_bidirectional_attention"),
     }
-    if cap := config.get("final_logit_softcapping"):
-        settings["final_logit_softcapping"] = _real(cap)
-    return settings
 
 
 def _real(number: float) -> float:

@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,19 +50,21 @@ def download(
     repo: str, name: str, progress: Progress | None = None, revision: str | None = None
 ) -> Path:
     """One file. A cached one needs no network, and an interrupted one never enters the cache."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.utils import logging
+    import huggingface_hub as hub
+    from huggingface_hub import errors, logging
 
     absent = _NoSuchFile(f"{repo} has no {name}. Give a repository of safetensors weights.")
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Its retries would print over the one line below.
     try:
-        if cached := try_to_load_from_cache(repo, name, revision=revision):
+        if cached := hub.try_to_load_from_cache(repo, name, revision=revision):
             if not isinstance(cached, str):
                 raise absent
             return Path(cached)
+        with suppress(errors.HfHubHTTPError):  # With no network, the download retries for 20 s.
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=revision))
         bar = _reporting_bar(f"Downloading {name}", progress)
-        return Path(hf_hub_download(repo, name, revision=revision, tqdm_class=bar))
+        return Path(hub.hf_hub_download(repo, name, revision=revision, tqdm_class=bar))
     except QdiffError:
         raise
     except errors.GatedRepoError as error:
