@@ -1,0 +1,1 @@
+"""Is an engine's output expected or a bug, and where."""
