@@ -1,0 +1,106 @@
+"""The start-up probe: a device must give NumPy's bits on one small layer before it runs `exact`.
+
+A shader compiler may fuse a multiply with an add, reorder a sum, approximate a division or a
+square root, or flush a subnormal scale. Each changes some of the probe's results.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.backends.interface import Backend, Segment
+from qdiff.backends.numpy import NumpyBackend
+from qdiff.engine import graph as ops
+from qdiff.engine.builder import Builder
+from qdiff.engine.graph import Graph, Node
+from qdiff.errors import QdiffError
+from qdiff.files.tensor import Tensor
+from qdiff.making.random_weights import random_vector, seeded_tensor
+from qdiff.numerics import exact
+from qdiff.numerics.setup import Setup
+
+WIDTH, HIDDEN = 256, 512  # Two chunks in the last product, so that their order counts.
+HEADS, HEAD_SIZE = 4, 64
+# Tokens and wanted tokens: a prefill that crosses a tile of keys, then a decode step.
+STEPS = ((exact.TILE + 2, 24), (1, 1))
+
+_passed: set[tuple[type, str]] = set()
+
+
+def require_exact(backend: Backend) -> None:
+    """Raise unless the back end's kernels give the defined bits. A device is probed once."""
+    device = type(backend), backend.description
+    if device in _passed:
+        return
+    graph = _layer()
+    # The layer runs first as a model's would, with the back end's fusions.
+    if difference := _first_difference(backend, graph):
+        taps = [n.name for n in graph.nodes if not isinstance(n.op, ops.Input | ops.Quantize)]
+        difference = _first_difference(backend, graph.part(taps)) or difference
+        raise QdiffError(
+            f"{backend.description} failed the probe for exact: {difference}. "
+            "Run exact on the CPU or f32 on this device, or try another driver."
+        )
+    _passed.add(device)
+
+
+def _first_difference(backend: Backend, graph: Graph) -> str | None:
+    steps = zip(STEPS, _run(NumpyBackend(), graph), _run(backend, graph), strict=True)
+    for (tokens, _), expected, found in steps:
+        for name in graph.outputs:
+            wrong = np.count_nonzero(expected[name].view(np.uint32) != found[name].view(np.uint32))
+            if wrong:
+                return (
+                    f"{type(graph.named[name].op).__name__} ({name}) differs in {wrong} of "
+                    f"{expected[name].size} values in {'prefill' if tokens > 1 else 'decode'}"
+                )
+    return None
+
+
+def _run(backend: Backend, graph: Graph) -> Iterator[dict[str, Floats]]:
+    program, start = backend.compile(graph), 0
+    cache = backend.new_cache(graph, sum(tokens for tokens, _ in STEPS))
+    for tokens, wanted in STEPS:
+        # Magnitudes differ along a row, so that the order of a sum shows in its last bits.
+        sizes = np.ldexp(np.float32(1), np.arange(WIDTH) % 7 - 3)
+        embed = random_vector("embed", tokens * WIDTH, start, 0, 1).reshape(tokens, -1) * sizes
+        angles = random_vector("angles", tokens * HEAD_SIZE, start, 0, 0.7).reshape(tokens, -1)
+        inputs = {"embed": exact.flush(embed), "angles": exact.flush(angles)}
+        yield program.run(inputs, [Segment(cache, start, tokens, wanted)])
+        start += tokens
+
+
+def _layer() -> Graph:
+    """A transformer layer, and beside it the rotation and the activation of other families."""
+    build = Builder(Setup.parse("exact"))
+
+    def vector(name: str, length: int) -> Tensor:
+        return Tensor.from_floats(name, random_vector(name, length, 0, 1, 0.25))
+
+    def norm(name: str, x: Node, size: int) -> Node:
+        return build.node(name, ops.Norm(vector(name, size), 1e-5), x)
+
+    def linear(name: str, x: Node, format: str, rows: int, bias: bool = False) -> Node:
+        # At this gain every Q6_K block has a subnormal float16 scale.
+        weights = seeded_tensor(name, format, (rows, x.width), gain=0.75)
+        return build.matmul(name, x, weights, vector(name, rows) if bias else None, 1)
+
+    x, angles = build.input("embed", WIDTH), build.input("angles", HEAD_SIZE)
+    y = norm("attn_norm", x, WIDTH)
+    q = norm("attn_q_norm", linear("attn_q", y, "Q4_K", HEADS * HEAD_SIZE), HEAD_SIZE)
+    k = norm("attn_k_norm", linear("attn_k", y, "Q4_K", HEAD_SIZE), HEAD_SIZE)
+    v = linear("attn_v", y, "Q6_K", HEAD_SIZE, bias=True)
+    q = build.node("rope_q", ops.Rope(HEAD_SIZE, "neighbours"), q, angles)
+    k = build.node("rope_k", ops.Rope(HEAD_SIZE, "neighbours"), k, angles)
+    y = build.node("attn", ops.Attention(0, HEADS, 1, HEAD_SIZE, HEAD_SIZE**-0.5), q, k, v)
+    halves = build.node("rope_halves", ops.Rope(HEAD_SIZE, "halves"), x, angles)
+    gelu = build.node("gelu", ops.Gate("gelu"), x, halves)
+
+    x, y = (build.node(f"{z.name}~last", ops.Last(), z) for z in (x, y))
+    x = build.node("ffn_input", ops.Add(), x, linear("attn_output", y, "Q4_K", WIDTH))
+    y = norm("ffn_norm", x, WIDTH)
+    gate, up = (linear(name, y, "Q4_K", HIDDEN) for name in ("ffn_gate", "ffn_up"))
+    y = build.node("ffn_act", ops.Gate("silu"), gate, up)
+    out = build.node("out", ops.Add(), x, linear("ffn_down", y, "Q6_K", WIDTH))
+    return build.graph(gelu, out)
