@@ -1,12 +1,12 @@
 import gguf
 import numpy as np
 import pytest
+from support import peers
 
 from qdiff.files.formats import FORMATS
 from qdiff.files.model_file import open_model
 from qdiff.making.quantizers import QUANTIZERS, quantize
 from qdiff.making.seeded import Shape, write_seeded
-from support import peers
 
 
 def awkward_rows():

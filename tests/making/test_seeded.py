@@ -4,12 +4,12 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+from support import peers
 
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.files.model_file import open_model
 from qdiff.making.seeded import SHAPES, Shape, seeded_tensor, write_seeded
-from support import peers
 
 TINY = ["llama", "llama3", "qwen2", "qwen3", "gemma3"]
 

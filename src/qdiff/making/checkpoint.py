@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.errors import QdiffError
+from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.making.config import Config, read_config
-from qdiff.making.download import Progress, checkpoint_folder
+from qdiff.making.download import checkpoint_folder
 from qdiff.making.safetensors import read_json, read_safetensors, weight_files
 from qdiff.making.vocabulary import read_vocabulary
 

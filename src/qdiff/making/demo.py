@@ -1,20 +1,14 @@
 """The demo's model: SmolLM2-135M-Instruct, quantized here from its publisher's safetensors."""
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 
-from qdiff.arrays import Bytes
 from qdiff.errors import QdiffError
-from qdiff.files.formats import Format
+from qdiff.files.hub import Progress, download
 from qdiff.files.model_file import ModelFile
-from qdiff.files.tensor import Tensor
 from qdiff.making.checkpoint import open_checkpoint
-from qdiff.making.download import Progress, download
-from qdiff.making.mixes import choose_format, labels
-from qdiff.making.quantizers import quantize
+from qdiff.making.convert import write_quantized
 from qdiff.making.safetensors import read_json
-from qdiff.making.writer import PlannedTensor, write_gguf
 from qdiff.storage import cache_folder
 
 NAME = "SmolLM2-135M-Instruct"
@@ -41,7 +35,7 @@ def demo_file(quantization: str, progress: Progress | None = None) -> Path:
         raise QdiffError(f"the demo has no {quantization!r} file. Choose {', '.join(SIZES)}.")
     path = cache_folder() / "models" / f"{NAME}-{quantization}.gguf"
     if not path.is_file() or path.stat().st_size != SIZES[quantization]:
-        _write(_source(progress), quantization, path, progress)
+        write_quantized(path, _source(progress), quantization, progress)
     return path
 
 
@@ -70,22 +64,3 @@ def _source(progress: Progress | None) -> ModelFile:
         ],
     }
     return ModelFile({**checkpoint.metadata, **additions}, checkpoint.tensors)
-
-
-def _write(model: ModelFile, quantization: str, path: Path, progress: Progress | None) -> None:
-    layers = model.integer("llama.block_count")
-    tensors = []
-    for name, tensor in model.tensors.items():
-        format = choose_format(quantization, name, tensor.shape, layers, tied=True)
-        tensors.append(PlannedTensor(name, format, tensor.shape, _quantized(tensor, format)))
-
-    def report(done: int, total: int) -> None:
-        if progress:
-            progress(f"Writing {path.name}", done, total)
-
-    write_gguf(path, {**model.metadata, **labels(quantization)}, tensors, report)
-
-
-def _quantized(tensor: Tensor, format: Format) -> Iterator[Bytes]:
-    for _, slab in tensor.slabs():
-        yield slab if format is tensor.format else quantize(tensor.format.decode(slab), format)

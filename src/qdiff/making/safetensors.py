@@ -11,7 +11,7 @@ from typing import Any
 
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
-from qdiff.files.model_file import _Mapping
+from qdiff.files.model_file import MappedFile
 from qdiff.files.tensor import Tensor
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -56,7 +56,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     tensors = {}
     try:
         with path.open("rb") as stream:
-            mapped = _Mapping(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+            mapped = MappedFile(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
         start = 8 + int.from_bytes(mapped.pages[:8], "little")
         if start > min(len(mapped.bytes), MAX_HEADER_BYTES):
             raise ValueError

@@ -1,0 +1,102 @@
+"""A quality job, and its tasks. Each task stands alone, so it may run anywhere, or run twice."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qdiff import __version__
+from qdiff.arrays import Integers
+from qdiff.engine.architecture import read_architecture
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+from qdiff.numerics.setup import Setup
+from qdiff.text.tokenizer import Tokenizer
+
+MIN_CONTEXT = 8
+# What may stand for a file's true answer, best first. Each is far nearer than any engine.
+YARDSTICKS = ("reference", "f32", "exact")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker must load. A pass is one model under one setup, and pass 0 is the reference."""
+
+    reference: str
+    reference_setup: str
+    models: tuple[str, ...]
+    setups: tuple[str, ...]  # The first is the yardstick.
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    fingerprint: str  # Of the files, so that a worker can tell that it has the same ones.
+
+    @property
+    def passes(self) -> int:
+        return 1 + len(self.models) * len(self.setups)
+
+    def pass_of(self, model: int, setup: int) -> int:
+        return 1 + model * len(self.setups) + setup
+
+    def yardstick_of(self, index: int) -> int:
+        """The pass that gives the true answer of the file that pass `index` runs."""
+        return index and index - (index - 1) % len(self.setups)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A chunk of the text to score, or a prompt to continue."""
+
+    number: int
+    ids: Integers
+    is_prompt: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Tasks:
+    chunks: Integers  # [chunks, context]
+    prompts: Sequence[Integers]
+
+    def __len__(self) -> int:
+        return len(self.chunks) + len(self.prompts)
+
+    def __iter__(self) -> Iterator[Task]:
+        for number, chunk in enumerate(self.chunks):
+            yield Task(number, chunk, is_prompt=False)
+        for number, prompt in enumerate(self.prompts, len(self.chunks)):
+            yield Task(number, prompt, is_prompt=True)
+
+
+def scored_tokens(context: int) -> int:
+    """As in llama-perplexity, the first half of a chunk is only context for the second."""
+    return context - 1 - context // 2
+
+
+def cut_text(text: str, tokenizer: Tokenizer, context: int, most: int | None) -> Integers:
+    """llama-perplexity's chunks: no overlap, no remainder, and BOS over each one's first token."""
+    start = [tokenizer.bos] if tokenizer.adds_bos else []
+    ids = np.array(start + tokenizer.encode(text, special=False), np.int32)
+    if len(ids) < MIN_CONTEXT:
+        raise QdiffError(f"the text has only {len(ids)} tokens. Give a few thousand or more.")
+    context = min(context, len(ids))
+    chunks = ids[: len(ids) // context * context].reshape(-1, context)[:most].copy()
+    chunks[:, : len(start)] = start
+    return chunks
+
+
+def with_yardstick(setups: Sequence[Setup]) -> tuple[str, ...]:
+    """The setups' names with the most precise first, which is `exact` unless one is given."""
+    candidates = (
+        str(setup)
+        for name in YARDSTICKS
+        for setup in setups
+        if setup.numerics.name.partition(":")[0] == name and setup.form == "packed"
+    )
+    return tuple(dict.fromkeys([next(candidates, "exact"), *map(str, setups)]))
+
+
+def fingerprint(files: Sequence[ModelFile], setups: Sequence[str]) -> str:
+    """A hash of all that decides the logits. The environment can change what a setup means."""
+    models = [(file.sha256(), read_architecture(file)) for file in files]
+    parsed = [str(Setup.parse(setup)) for setup in setups]
+    return hashlib.sha256(repr((__version__, models, parsed)).encode()).hexdigest()

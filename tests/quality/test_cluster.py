@@ -1,0 +1,71 @@
+import http.server
+import shutil
+import socket
+import threading
+
+import pytest
+from support import peers, ray_cluster
+
+from qdiff import QdiffError, measure_quality
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ray_cluster.PRIVATE.items():
+            patch.setenv(name, value)
+        ray = peers.package("ray")
+        with ray_cluster.running() as (address, node):
+            yield ray, address, node
+
+
+def test_too_many_threads_for_any_node_is_an_error(quality_job, cluster, journals):
+    with pytest.raises(QdiffError, match=r"no node .* has 64 CPUs"):
+        measure_quality(**quality_job | {"threads": 64}, ray=cluster[1])
+
+
+def test_a_worker_with_other_files_is_an_error(quality_job, cluster, journals, tmp_path):
+    first, second = quality_job["models"]
+    path = shutil.copy(first, tmp_path / "model.gguf")
+
+    def swap(*_):
+        shutil.copy(second, tmp_path / "new.gguf").replace(path)
+
+    with pytest.raises(QdiffError, match=r"worker failed: .* has other files"):
+        measure_quality(**quality_job | {"models": path}, ray=cluster[1], progress=swap)
+
+
+def test_a_worker_killed_midway_changes_no_bit(quality_job, cluster, journals):
+    ray, address, node = cluster
+    job = quality_job | {"chunks": 60, "prompts": ["Why?", "How?"], "max_tokens": 4}
+    alive = []
+
+    def kill_midway(label, done, total):
+        if done == total // 2:
+            ray_cluster.kill(node)
+        if done in (1, total):
+            alive.append(sum(member["Alive"] for member in ray.nodes()))
+
+    assert measure_quality(**job, ray=address, progress=kill_midway) == measure_quality(**job)
+    assert alive[0] == 2
+    assert node.returncode < 0
+
+
+def test_a_closed_port_is_an_error(quality_job):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(QdiffError, match=r"cannot reach a Ray cluster at 127.0.0.1:\d+: "):
+            measure_quality(**quality_job, ray=f"127.0.0.1:{deaf.getsockname()[1]}")
+
+
+def test_a_web_server_is_not_taken_for_a_cluster(quality_job):
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(QdiffError, match="something else answers there"):
+            measure_quality(**quality_job, ray=f"127.0.0.1:{server.server_port}")
+
+
+@pytest.mark.parametrize("address", ["", "local", "127.0.0.1", "127.0.0.1:port"])
+def test_no_other_word_starts_a_cluster(quality_job, address):
+    with pytest.raises(QdiffError, match="no Ray address"):
+        measure_quality(**quality_job, ray=address)
