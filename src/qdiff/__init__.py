@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from qdiff.engine.sampling import Sampling as Sampling
     from qdiff.engine.session import Session as Session
     from qdiff.errors import QdiffError as QdiffError
+    from qdiff.quality.measure import measure_quality as measure_quality
+    from qdiff.quality.results import Quality as Quality
     from qdiff.runs import Run as Run
     from qdiff.runs import load_run as load_run
     from qdiff.runs import record as record
     from qdiff.runs import replay as replay
-    from qdiff.quality.measure import measure_quality as measure_quality
-    from qdiff.quality.results import Quality as Quality
 
 __version__ = "0.1.0"
 

@@ -1,0 +1,173 @@
+"""The options that commands share. Each `add_x` declares a group, and `x_of` reads it back."""
+
+import datetime
+import re
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from pathlib import Path
+
+from qdiff.cli.output import note
+from qdiff.engine.architecture import read_architecture
+from qdiff.engine.sampling import Sampling
+from qdiff.engine.session import checked_ids
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.sources import from_hub
+from qdiff.text.prompt import Prompt, build_prompt, read_messages, read_text
+from qdiff.text.tokenizer import Tokenizer
+
+DEMO_PREFIX = "demo:"
+MODEL_HELP = "a GGUF, any of its shards, a name in Ollama's store, or demo:Q8_0"
+SETUP_HELP = "NUMERICS[+deq|+deq16][@DEVICE], such as exact@cuda or candle-cpu+deq"
+
+
+def positive(text: str) -> int:
+    """An argument's type."""
+    if not re.fullmatch("[0-9]{1,18}", text) or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_model(parser: ArgumentParser, many: bool = False) -> None:
+    """`-m` and `-hf`. With `many`, each may be repeated."""
+    group = parser.add_argument_group("model")
+    again = "; may be repeated" if many else ""
+    group.add_argument("-m", "--model", action="append", default=[], help=MODEL_HELP + again)
+    group.add_argument(
+        "-hf",
+        "--hf-repo",
+        action="append",
+        default=[],
+        metavar="REPO[:QUANT]",
+        help="a GGUF on Hugging Face, through its cache" + again,
+    )
+
+
+def models_of(args: Namespace) -> list[ModelFile]:
+    if not args.model and not args.hf_repo:
+        raise QdiffError("no model was given. Name one with -m FILE or -hf REPO[:QUANT].")
+    return [*map(_open, args.model), *(open_model(from_hub(name)) for name in args.hf_repo)]
+
+
+def model_of(args: Namespace) -> ModelFile:
+    if len(args.model) + len(args.hf_repo) > 1:
+        raise QdiffError("more than one model was given. Name one, with -m or -hf.")
+    return models_of(args)[0]
+
+
+def _open(name: str) -> ModelFile:
+    if not name.startswith(DEMO_PREFIX):
+        return open_model(name)
+    from qdiff.cli.output import progress_bars
+    from qdiff.making.demo import demo_file
+
+    with progress_bars() as progress:
+        return open_model(demo_file(name.removeprefix(DEMO_PREFIX).upper(), progress))
+
+
+def add_machine(parser: ArgumentParser, context: bool = True) -> None:
+    """`args.threads` and `args.context`, each None unless given."""
+    group = parser.add_argument_group("machine")
+    group.add_argument(
+        "-t", "--threads", type=positive, metavar="N", help="CPU threads (default: the cores)"
+    )
+    if context:
+        group.add_argument(
+            "-c",
+            "--ctx-size",
+            dest="context",
+            type=positive,
+            metavar="N",
+            help="the most tokens in a sequence (default: the model's own limit)",
+        )
+
+
+def add_prompt(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("prompt")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="the user's message")
+    source.add_argument("-f", "--file", type=Path, help="the same, from a file")
+    source.add_argument("--tokens", type=_ids, metavar="1,2,3", help="ids, with nothing added")
+    group.add_argument("--raw", action="store_true", help="skip the chat template")
+    group.add_argument("-sys", "--system", metavar="TEXT", help="the system message")
+    group.add_argument("--messages", type=Path, metavar="FILE", help="a conversation, as JSON")
+    group.add_argument(
+        "--bos",
+        action=BooleanOptionalAction,
+        help="start with the BOS token, or do not (default: as the file says)",
+    )
+    group.add_argument(
+        "--date", type=_date, metavar="YYYY-MM-DD", help="today, for templates that print it"
+    )
+    group.add_argument(
+        "--chat-template-file", type=Path, metavar="FILE", help="in place of the model's template"
+    )
+
+
+def has_prompt(args: Namespace) -> bool:
+    return any(given is not None for given in (args.prompt, args.file, args.tokens, args.messages))
+
+
+def prompt_of(args: Namespace, file: ModelFile, tokenizer: Tokenizer | None = None) -> Prompt:
+    """The prompt. One that was given as `--tokens` has no text."""
+    if not has_prompt(args):
+        raise QdiffError("no prompt was given. Use -p TEXT, -f FILE, --messages or --tokens.")
+    if args.tokens is not None:
+        shaping = args.system, args.messages, args.bos, args.date, args.chat_template_file
+        if any(given is not None for given in shaping):
+            raise QdiffError("--tokens is the whole prompt. Leave out the other prompt options.")
+        vocabulary = read_architecture(file).vocabulary
+        return Prompt("", tuple(checked_ids(args.tokens, vocabulary, len(args.tokens))))
+    prompt = build_prompt(
+        file,
+        tokenizer or Tokenizer(file),
+        text=read_text(args.file) if args.file else args.prompt,
+        messages=read_messages(args.messages) if args.messages else None,
+        system=args.system,
+        raw=args.raw,
+        bos=args.bos,
+        date=args.date,
+        template=read_text(args.chat_template_file) if args.chat_template_file else None,
+    )
+    if not prompt.templated and not args.raw:
+        note(f"{file.path.name} has no chat template, so the prompt goes in as it is.")
+    return prompt
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(token) for token in text.strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r:.40} is not a list of ids, such as 1,2,3") from None
+
+
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a date, such as 2025-01-31") from None
+
+
+def add_length(parser: ArgumentParser, default: int) -> None:
+    """`args.max_tokens`."""
+    parser.add_argument(
+        "-n",
+        "--n-predict",
+        dest="max_tokens",
+        type=positive,
+        default=default,
+        metavar="N",
+        help=f"the most tokens to generate (default: {default})",
+    )
+
+
+def add_sampling(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--temp", type=float, default=0.0, metavar="T", help="default: 0, greedy")
+    group.add_argument("--top-k", type=int, default=0, metavar="K", help="default: 0, off")
+    group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1, off")
+    group.add_argument("--min-p", type=float, default=0.0, metavar="P", help="default: 0, off")
+    group.add_argument("-s", "--seed", type=int, default=0, metavar="N", help="default: 0")
+
+
+def sampling_of(args: Namespace) -> Sampling:
+    return Sampling(args.temp, args.top_k, args.top_p, args.min_p, args.seed)

@@ -1,0 +1,139 @@
+"""Makes runs with qdiff's own engine, and repeats those of others."""
+
+import platform
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from qdiff import __version__
+from qdiff.arrays import Floats, Integers
+from qdiff.engine.digest import run_digest, step_hash
+from qdiff.engine.generation import Step
+from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
+from qdiff.engine.sampling import Sampling
+from qdiff.engine.session import checked_ids
+from qdiff.errors import QdiffError
+from qdiff.numerics import exact
+from qdiff.runs.run import Run
+from qdiff.text.prompt import Prompt, build_prompt
+
+Source = str | Prompt | Iterable[int] | Run
+
+
+def as_prompt(model: Model, source: Source) -> Prompt:
+    """Text goes through the chat template, and ids stay as they are."""
+    if isinstance(source, str):
+        source = build_prompt(model.file, model.tokenizer, text=source)
+    if isinstance(source, Prompt):
+        checked_ids(source.ids, model.vocabulary_size, model.context)
+        return source
+    ids = source.prompt if isinstance(source, Run) else source
+    tokens = checked_ids(ids, model.vocabulary_size, model.context)
+    return Prompt(model.tokenizer.decode(tokens), tuple(tokens))
+
+
+def record(
+    model: Model,
+    prompt: Source,
+    max_tokens: int = MAX_TOKENS,
+    *,
+    sampling: Sampling = GREEDY,
+    ignore_eos: bool = False,
+    logits: bool = True,
+    hash_model: bool = True,
+    on_step: Callable[[Step], None] | None = None,
+) -> Run:
+    """Generate from a text or from ids, and keep the run. Given a `Run`, follow its tokens.
+
+    Without `logits` the run is a receipt, and only one row is ever in memory.
+    """
+    given = as_prompt(model, prompt)
+    if isinstance(prompt, Run):
+        steps = _follow(model, prompt, sampling)
+    elif max_tokens < 1:
+        raise QdiffError(f"cannot record {max_tokens} tokens. Ask for 1 or more.")
+    else:
+        steps = model.stream(given.ids, max_tokens, sampling=sampling, ignore_eos=ignore_eos)
+
+    generated, texts, hashes, rows = [], [], [], bytearray()
+    for step in steps:
+        if on_step:
+            on_step(step)
+        generated.append(step.token)
+        texts.append(step.text)
+        hashes.append(step_hash(step.logits))
+        if logits:
+            rows += step.logits.tobytes()  # Grows in place, where stacking would hold rows twice.
+
+    setup = str(model.setup)
+    if model.setup.is_exact:  # The file must say which `exact` it was, whatever comes later.
+        setup = setup.replace(model.setup.numerics.name, f"exact:{exact.VERSION}")
+    return Run(
+        np.array([*given.ids, *generated[:-1]]),
+        np.frombuffer(rows, np.float32).reshape(len(generated), -1) if logits else None,
+        prompt_length=len(given.ids),
+        batch_sizes=prompt.batch_sizes if isinstance(prompt, Run) else None,
+        next_token=generated[-1],
+        prompt_text=given.text if isinstance(prompt, str | Prompt) and given.text else None,
+        text="".join(texts),
+        engine=f"qdiff {__version__}",
+        sampling=sampling,
+        followed=isinstance(prompt, Run),
+        model_sha256=model.file.sha256() if hash_model else None,
+        setup=setup,
+        step_hashes=tuple(hashes),
+        digest=run_digest(given.ids, generated, hashes),
+        machine=f"{model.runner.backend.description}; {platform.system()} {platform.machine()}",
+    )
+
+
+def _follow(model: Model, run: Run, sampling: Sampling) -> Iterator[Step]:
+    """The steps of `run`. Where it does not say what came last, the model chooses."""
+    positions, given = step_positions(run), run.generated
+    stream = model.tokenizer.stream()
+    for index, row in enumerate(replay_stream(model, run, positions)):
+        token = given[index] if index < len(given) else sampling.choose(row, len(run.tokens))
+        last = index == len(positions) - 1
+        text = "" if last and token in model.tokenizer.stop_ids else stream.push(token)
+        yield Step(token, text + stream.finish() if last else text, row)
+
+
+def step_positions(run: Run) -> Integers:
+    """The positions whose logits choose a token: the prompt's last, and all after it."""
+    return np.arange(len(run.prompt) - 1, len(run.tokens))
+
+
+def replay(model: Model, run: Run, positions: Integers | None = None) -> Floats:
+    """The model's logits on the run's tokens, fed in the run's calls: a row for each of the run's.
+
+    For a run with no rows, there is one for each step. `positions`, which must rise, picks others.
+    """
+    positions = _wanted(run, positions)
+    rows = replay_stream(model, run, positions)
+    return np.fromiter(rows, np.dtype((np.float32, (model.vocabulary_size,))), len(positions))
+
+
+def replay_stream(model: Model, run: Run, positions: Integers | None = None) -> Iterator[Floats]:
+    """As `replay`, a row at a time."""
+    positions = _wanted(run, positions)
+    tokens = checked_ids(run.tokens, model.vocabulary_size, model.context)
+    # The size of a call changes nothing under `exact`, and next to nothing in float64.
+    calls = run.calls if model.setup.numerics.arithmetic == "float32" else [len(tokens)]
+    session, wanted, start = model.session(len(tokens)), set(positions.tolist()), 0
+    for count in calls:
+        if not len(positions) or start > positions[-1]:
+            return
+        end = start + count
+        position = min(int(positions[np.searchsorted(positions, start)]), end)
+        for block in session.feed_stream(tokens[start:end], last=end - position):
+            for row in block:
+                if position in wanted:
+                    yield row
+                position += 1
+        start = end
+
+
+def _wanted(run: Run, positions: Integers | None) -> Integers:
+    if positions is not None:
+        return np.asarray(positions)
+    return run.row_positions if len(run.row_positions) else step_positions(run)
