@@ -11,17 +11,13 @@ from qdiff import QdiffError, measure_quality
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ray_cluster.PRIVATE.items():
-            patch.setenv(name, value)
-        ray = peers.package("ray")
-        with ray_cluster.running() as (address, node):
-            yield ray, address, node
+    with ray_cluster.running() as started:
+        yield started
 
 
 def test_too_many_threads_for_any_node_is_an_error(quality_job, cluster, journals):
     with pytest.raises(QdiffError, match=r"no node .* has 64 CPUs"):
-        measure_quality(**quality_job | {"threads": 64}, ray=cluster[1])
+        measure_quality(**quality_job | {"threads": 64}, ray=cluster[0])
 
 
 def test_a_worker_with_other_files_is_an_error(quality_job, cluster, journals, tmp_path):
@@ -32,23 +28,23 @@ def test_a_worker_with_other_files_is_an_error(quality_job, cluster, journals, t
         shutil.copy(second, tmp_path / "new.gguf").replace(path)
 
     with pytest.raises(QdiffError, match=r"worker failed: .* has other files"):
-        measure_quality(**quality_job | {"models": path}, ray=cluster[1], progress=swap)
+        measure_quality(**quality_job | {"models": path}, ray=cluster[0], progress=swap)
 
 
 def test_a_worker_killed_midway_changes_no_bit(quality_job, cluster, journals):
-    ray, address, node = cluster
-    job = quality_job | {"chunks": 60, "prompts": ["Why?", "How?"], "max_tokens": 4}
-    alive = []
+    address, kill_node = cluster
+    ray = peers.package("ray")
+    job = quality_job | {"chunks": 120, "prompts": ["Why?", "How?"], "max_tokens": 4}
+    killed_at = []
 
     def kill_midway(label, done, total):
-        if done == total // 2:
-            ray_cluster.kill(node)
-        if done in (1, total):
-            alive.append(sum(member["Alive"] for member in ray.nodes()))
+        both_busy = not ray.available_resources().get("CPU")
+        if done >= total // 3 and both_busy and not killed_at:
+            kill_node()
+            killed_at.append(done)
 
     assert measure_quality(**job, ray=address, progress=kill_midway) == measure_quality(**job)
-    assert alive[0] == 2
-    assert node.returncode < 0
+    assert killed_at[0] < 100
 
 
 def test_a_closed_port_is_an_error(quality_job):

@@ -31,20 +31,23 @@ from qdiff.quality.worker import Score, Worker
 from qdiff.text.prompt import build_prompt
 from qdiff.text.tokenizer import Tokenizer
 
-Source = str | os.PathLike[str]
+Source = str | os.PathLike[str] | ModelFile
+
+CONTEXT = 512
+MAX_TOKENS = 32
 
 
 def measure_quality(
     models: Source | Sequence[Source],
     setups: str | Sequence[str] = "exact",
     *,
-    reference: Source,
+    reference: str | os.PathLike[str],
     text: str,
-    context: int = 512,
+    context: int = CONTEXT,
     chunks: int | None = None,
     prompts: Sequence[str] = (),
     raw: bool = False,
-    max_tokens: int = 32,
+    max_tokens: int = MAX_TOKENS,
     reference_setup: str = "f32",
     threads: int | None = None,
     ray: str | None = None,
@@ -59,7 +62,7 @@ def measure_quality(
     A job that was interrupted goes on from where it stopped, unless `resume` is false.
     `progress` is called with a label, the work done and its total.
     """
-    sources = [models] if isinstance(models, str | os.PathLike) else list(models)
+    sources = [models] if isinstance(models, str | os.PathLike | ModelFile) else list(models)
     parsed = [Setup.parse(setup) for setup in ([setups] if isinstance(setups, str) else setups)]
     if not sources or not parsed:
         raise QdiffError("there is nothing to measure. Give at least one model and one setup.")
@@ -159,7 +162,12 @@ def _work(
 
 def _open_models(sources: Sequence[Source]) -> dict[str, ModelFile]:
     """Each file once, by its name, or by what the user wrote where names would not tell."""
-    files = {os.fspath(source): open_model(source) for source in sources}
+    files = {}
+    for source in sources:
+        if isinstance(source, ModelFile):
+            files[str(source.path)] = source
+        else:
+            files[os.fspath(source)] = open_model(source)
     short = {Path(source).name: file for source, file in files.items()}
     return short if len(short) == len(files) else files
 
