@@ -1,6 +1,7 @@
 """Spreads a job's tasks over a Ray cluster. Ray runs a lost worker's task again elsewhere."""
 
 import functools
+import importlib
 import itertools
 import logging
 import socket
@@ -30,10 +31,7 @@ def connected(address: str) -> Iterator[None]:
     """Join a running cluster, unless this process is in one already. None is ever started."""
     if address != "auto":
         _knock(address)
-    try:
-        import ray
-    except ImportError:
-        raise QdiffError("Ray is not installed. Install qdiff with its [ray] extra.") from None
+    ray = _ray()
     if ray.is_initialized():
         yield
         return
@@ -51,8 +49,7 @@ def spread(
     job: Job, tasks: Iterable[Task], threads: int | None
 ) -> Generator[tuple[int, Floats], None, None]:
     """Each task's number and result, in the order in which they finish."""
-    import ray
-
+    ray = _ray()
     resources, workers = _plan(job, threads, [n["Resources"] for n in ray.nodes() if n["Alive"]])
     # Ray would give each GPU task a new process, which would load every model again.
     remote = ray.remote(max_retries=RETRIES, max_calls=0, **resources)(_do)
@@ -73,6 +70,13 @@ def spread(
     finally:
         for reference in running:
             ray.cancel(reference)
+
+
+def _ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ImportError:
+        raise QdiffError("Ray is not installed. Install qdiff with its [ray] extra.") from None
 
 
 def _plan(

@@ -74,7 +74,7 @@ def scored_tokens(context: int) -> int:
 
 def cut_text(text: str, tokenizer: Tokenizer, context: int, most: int | None) -> Integers:
     """llama-perplexity's chunks: no overlap, no remainder, and BOS over each one's first token."""
-    start = [tokenizer.bos] if tokenizer.adds_bos else []
+    start = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
     ids = np.array(start + tokenizer.encode(text, special=False), np.int32)
     if len(ids) < MIN_CONTEXT:
         raise QdiffError(f"the text has only {len(ids)} tokens. Give a few thousand or more.")

@@ -56,7 +56,7 @@ def _words(file: ModelFile) -> dict[int, str]:
 
 def _other_shape(file: ModelFile, reference: ModelFile) -> str | None:
     ours, theirs = read_architecture(file), read_architecture(reference)
-    sizes = {
+    sizes: dict[str, tuple[object, object]] = {
         "family": (ours.name, theirs.name),
         "width": (ours.width, theirs.width),
         "depth": (len(ours.layers), len(theirs.layers)),
@@ -64,8 +64,8 @@ def _other_shape(file: ModelFile, reference: ModelFile) -> str | None:
     }
     for name in sorted({*file.tensors, *reference.tensors} - {"token_embd.weight", *OPTIONAL}):
         tensors = file.tensors.get(name), reference.tensors.get(name)
-        first, second = (tensor.shape if tensor else "absent" for tensor in tensors)
-        sizes[name] = first, second
+        shapes = [tensor.shape if tensor else "absent" for tensor in tensors]
+        sizes[name] = shapes[0], shapes[1]
     for what, (first, second) in sizes.items():
         if first != second:
             return f"differ in shape: {what} is {first} and {second}"

@@ -44,7 +44,7 @@ class Worker:
         count = scored_tokens(len(ids))
         streams = (model.session(len(ids)).feed_stream(ids[:-1], count) for model in self.models)
         rows = zip(*map(itertools.chain.from_iterable, streams), strict=True)
-        targets, scores = ids[-count:], []
+        targets, scores = ids[-count:], list[Floats]()
         with ThreadPoolExecutor(self.threads) as pool:
             while len(scores) < count:
                 some = itertools.islice(rows, POSITIONS_AT_ONCE)
