@@ -116,7 +116,7 @@ class NumpyProgram:
         (weights,) = parts
         floats = x.floats().astype(np.float64)
         y = floats @ weights.floats().T
-        if x.totals is not None and weights.minimums is not None:
+        if x.totals is not None and weights.minimums is not None and weights.codes.shape[2] == 32:
             y -= (x.totals - floats.reshape(*x.totals.shape, 32).sum(-1)) @ weights.minimums.T
         return y.astype(self.dtype)
 

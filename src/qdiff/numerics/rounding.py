@@ -59,6 +59,7 @@ class BlockRounding:
     half_scale: bool = True
     # The sum of 32 activations, which multiplies the weights' minimums: the codes' sum times the
     # scale; that in half; that with each operand in half too; or the inputs' own sum, in half.
+    # Minimums of 16 weights always take the first.
     totals: Literal["codes", "half", "half-operands", "inputs"] = "codes"
 
     def blocks(self, x: Floats) -> Blocks:

@@ -1,0 +1,212 @@
+// The weight formats, one declaration each.
+//
+// A tile is kLanes rows of a matrix, with the fields of their blocks interleaved: each lane of a
+// vector is one row. So a format is decoded as a single row would be, with shifts and masks on
+// 32-bit words, and a tile takes just the bytes that it takes in the file.
+//
+// A block is `halves` 16-bit fields and `words` 32-bit ones. An integer format gives:
+//   codes(block, q)    weights 4q to 4q + 3, as unsigned bytes of `bits` bits
+//   scale(block, g)    and perhaps minimum(block, g), for each `group` of weights
+// and a weight is scale * (code - zero) - minimum.
+#pragma once
+
+#include "math.h"
+
+namespace qdiff::QDIFF_ISA {
+
+template <int Halves>
+struct Block {
+  const uint8_t* at;
+  bool coarse = false;  // Whether the scale went through a division by 16 in half precision.
+
+  INLINE Floats half(int i) const { return load_halves(at + 2 * kLanes * i); }
+  INLINE Floats d() const { return coarse ? to_half(half(0) * 0.0625f) * 16.0f : half(0); }
+  INLINE Words half_bits(int i) const {
+    return __builtin_convertvector(load<Vector<uint16_t>>(at + 2 * kLanes * i), Words);
+  }
+  INLINE Words word(int i) const { return load<Words>(at + 2 * kLanes * (Halves + 2 * i)); }
+};
+
+// `count` bits from bit `from` of every byte, moved to bit `to`.
+INLINE Words fields(Words word, int from, int count, int to = 0) {
+  const uint32_t mask = 0x01010101u * (((1u << count) - 1) << to);
+  return (from >= to ? word >> (from - to) : word << (to - from)) & mask;
+}
+
+// `count` bits from bit `from` of the word.
+INLINE Words field(Words word, int from, int count) { return word >> from & ((1u << count) - 1); }
+
+template <int Weights, int Halves, int WordCount>
+struct Layout {
+  using B = Block<Halves>;
+  static constexpr int weights = Weights, halves = Halves, words = WordCount;
+  static constexpr int bytes = 2 * Halves + 4 * WordCount;
+  static constexpr bool halves_last = false;  // In the file. A tile has them first.
+  static constexpr int bits = 0;              // 0 for floats.
+  static constexpr int zero = 0, group = 32;
+  static constexpr bool minimums = false;
+  static constexpr int parts = 1;       // Groups that multiply the same activations.
+  static constexpr int nibble_run = 0;  // Weights in a row that lie in low nibbles, then in high.
+
+  // Changes word `i` as it is packed, to save work at each use.
+  static INLINE uint32_t prepare(int /* i */, uint32_t word) { return word; }
+  static INLINE Floats scale(B b, int) { return b.d(); }
+  static INLINE Floats minimum(B, int) { return Floats{}; }
+};
+
+struct F32 : Layout<32, 0, 32> {
+  static INLINE Floats value(B b, int i) { return Floats(b.word(i)); }
+};
+
+struct F16 : Layout<32, 32, 0> {
+  static INLINE Floats value(B b, int i) { return b.half(i); }
+};
+
+struct BF16 : Layout<32, 32, 0> {
+  static INLINE Floats value(B b, int i) { return Floats(b.half_bits(i) << 16); }
+};
+
+struct Q8_0 : Layout<32, 1, 8> {
+  static constexpr int bits = 8, zero = 128;
+  static INLINE uint32_t prepare(int, uint32_t word) { return word ^ 0x80808080; }
+  static INLINE Words codes(B b, int q) { return b.word(q); }
+};
+
+// Float weights under `exact`: see engine/weights.py.
+struct WIDE : Layout<32, 1, 16> {
+  static constexpr int bits = 8, zero = 128, parts = 2;
+  static INLINE uint32_t prepare(int, uint32_t word) { return word ^ 0x80808080; }
+  static INLINE Words codes(B b, int q) { return b.word(q); }
+  static INLINE Floats scale(B b, int g) {
+    return Floats(b.half_bits(0) << 16) * (g ? 1.f : 256.f);
+  }
+};
+
+template <int Halves>
+struct FourBits : Layout<32, Halves, 4> {
+  static constexpr int bits = 4, nibble_run = 16;
+  static INLINE Words codes(Block<Halves> b, int q) { return fields(b.word(q % 4), q / 4 * 4, 4); }
+};
+
+struct Q4_0 : FourBits<1> {
+  static constexpr int zero = 8;
+};
+
+struct Q4_1 : FourBits<2> {
+  static constexpr bool minimums = true;
+  static INLINE Floats minimum(B b, int) { return -b.half(1); }
+};
+
+template <int Halves>
+struct FiveBits : Layout<32, Halves, 5> {
+  static constexpr int bits = 5;
+  // The file has weight i's fifth bit at bit i. This moves it to byte i % 4, beside its nibble.
+  static INLINE uint32_t prepare(int i, uint32_t word) {
+    if (i) return word;
+    uint32_t spread = 0;
+    for (int q = 0; q < 8; q++) spread |= ((word >> 4 * q & 15) * 0x00204081 & 0x01010101) << q;
+    return spread;
+  }
+  static INLINE Words codes(Block<Halves> b, int q) {
+    return fields(b.word(1 + q % 4), q / 4 * 4, 4) | fields(b.word(0), q, 1, 4);
+  }
+};
+
+struct Q5_0 : FiveBits<1> {
+  static constexpr int zero = 16;
+};
+
+struct Q5_1 : FiveBits<2> {
+  static constexpr bool minimums = true;
+  static INLINE Floats minimum(B b, int) { return -b.half(1); }
+};
+
+struct Q2_K : Layout<256, 2, 20> {
+  static constexpr bool halves_last = true, minimums = true;
+  static constexpr int bits = 2, group = 16;
+  static INLINE Words codes(B b, int q) {
+    return fields(b.word(4 + q / 32 * 8 + q % 8), q / 8 % 4 * 2, 2);
+  }
+  static INLINE Floats scale(B b, int g) {
+    return b.d() * to_floats(field(b.word(g / 4), g % 4 * 8, 4));
+  }
+  static INLINE Floats minimum(B b, int g) {
+    return b.half(1) * to_floats(field(b.word(g / 4), g % 4 * 8 + 4, 4));
+  }
+};
+
+struct Q3_K : Layout<256, 1, 27> {
+  static constexpr bool halves_last = true;
+  static constexpr int bits = 3, zero = 4, group = 16;
+  static INLINE Words codes(B b, int q) {
+    return fields(b.word(8 + q / 32 * 8 + q % 8), q / 8 % 4 * 2, 2) |
+           fields(b.word(q % 8), q / 8, 1, 2);
+  }
+  static INLINE Floats scale(B b, int g) {
+    const Words four =
+        fields(b.word(24 + g / 4 % 2), g / 8 * 4, 4) | fields(b.word(26), g / 4 * 2, 2, 4);
+    return b.d() * to_floats(field(four, g % 4 * 8, 8) - 32);
+  }
+};
+
+// Q4_K and Q5_K keep eight scales and eight minimums of six bits in their first three words.
+template <int WordCount>
+struct SixBitScales : Layout<256, 2, WordCount> {
+  static constexpr bool minimums = true;
+  static INLINE Floats six_bits(Block<2> b, int which, int g) {
+    if (g < 4) return to_floats(field(b.word(which), g * 8, 6));
+    const Words four = fields(b.word(2), which * 4, 4) | fields(b.word(which), 6, 2, 4);
+    return to_floats(field(four, g % 4 * 8, 8));
+  }
+  static INLINE Floats scale(Block<2> b, int g) { return b.d() * six_bits(b, 0, g); }
+  static INLINE Floats minimum(Block<2> b, int g) { return b.half(1) * six_bits(b, 1, g); }
+};
+
+struct Q4_K : SixBitScales<35> {
+  static constexpr int bits = 4, nibble_run = 32;
+  static INLINE Words codes(B b, int q) {
+    return fields(b.word(3 + q / 16 * 8 + q % 8), q / 8 % 2 * 4, 4);
+  }
+};
+
+struct Q5_K : SixBitScales<43> {
+  static constexpr int bits = 5;
+  static INLINE Words codes(B b, int q) {
+    return fields(b.word(11 + q / 16 * 8 + q % 8), q / 8 % 2 * 4, 4) |
+           fields(b.word(3 + q % 8), q / 8, 1, 4);
+  }
+};
+
+struct Q6_K : Layout<256, 1, 52> {
+  static constexpr bool halves_last = true;
+  static constexpr int bits = 6, zero = 32, group = 16;
+  static INLINE Words codes(B b, int q) {
+    return fields(b.word(q / 32 * 16 + q % 16), q / 16 % 2 * 4, 4) |
+           fields(b.word(32 + q / 32 * 8 + q % 8), q / 8 % 4 * 2, 2, 4);
+  }
+  static INLINE Floats scale(B b, int g) {
+    return b.d() * to_floats(Ints(b.word(48 + g / 4) << (24 - g % 4 * 8)) >> 24);
+  }
+};
+
+// The levels of the IQ4 formats, plus 128.
+constexpr uint8_t kLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                 129, 141, 153, 166, 181, 197, 217, 241};
+
+struct IQ4_NL : Layout<32, 1, 4> {
+  static constexpr int bits = 8, zero = 128;
+  static INLINE Words codes(B b, int q) { return look_up(kLevels, Q4_0::codes(b, q)); }
+};
+
+struct IQ4_XS : Layout<256, 2, 33> {
+  static constexpr int bits = 8, zero = 128;
+  static INLINE Words codes(B b, int q) {
+    return look_up(kLevels, fields(b.word(1 + q / 8 * 4 + q % 4), q / 4 % 2 * 4, 4));
+  }
+  static INLINE Floats scale(B b, int g) {
+    return b.d() *
+           to_floats((field(b.word(0), 4 * g, 4) | field(b.half_bits(1), 2 * g, 2) << 4) - 32);
+  }
+};
+
+}  // namespace qdiff::QDIFF_ISA

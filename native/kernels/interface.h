@@ -1,0 +1,165 @@
+// What the executor and the kernels share. The kernels are compiled once per instruction set, and
+// each copy is reached through one `Kernels` table.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace qdiff {
+
+constexpr int kStepTokens = 256;  // The most tokens in a step.
+constexpr int kPanelRows = 32;    // Rows of a matrix in one task. Matrices are padded to this.
+constexpr int kMaxHeadSize = 256;
+constexpr int kQueryBlock = 48;  // Queries in one attention task.
+
+// From the definition of `exact`.
+constexpr int kChunk = 256;
+constexpr int kTile = 64;
+constexpr float kFloor = 0x1p-32f;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+struct Arithmetic {
+  float floor;                    // Results under it become zero: kFloor for `exact`, else 0.
+  std::atomic<bool>* overflowed;  // Set when a value that must be rounded is not finite.
+};
+
+// The fields of numerics/rounding.py's classes.
+struct Rounding {
+  enum class Kind { f16, bf16, blocks } kind;
+  int block, limit;
+  bool lopsided;
+  enum class FromExtreme { scale, factor, both } from_extreme;
+  bool ties_away, half_scale;
+  enum class Totals { codes, half, half_operands, inputs } totals;
+
+  bool wide() const { return limit > 128; }
+};
+
+// One chunk of one token's integer activations, in three parts, since a kernel streams only two.
+struct alignas(64) ChunkPairs {
+  int16_t codes[kChunk];  // Each four in the order 0, 2, 1, 3: a word's even bytes, then its odd.
+};
+struct alignas(64) ChunkBytes {
+  int8_t low[kChunk], high[kChunk];  // A code is 256 * high + low.
+};
+struct alignas(64) ChunkScales {
+  float scales[8];
+  float totals32[8];  // The activations' sums, which multiply the weights' minimums.
+  int32_t sums32[8];  // The codes' sums, which multiply the weights' zero point.
+  int32_t sums16[16];
+  float totals16[16];
+};
+
+// Integer activations, laid over a buffer by chunk, then by token.
+struct Quantized {
+  ChunkPairs* pairs;
+  ChunkBytes* bytes;
+  ChunkScales* scales;
+  int tokens;
+
+  static constexpr size_t kChunkBytes =
+      sizeof(ChunkPairs) + sizeof(ChunkBytes) + sizeof(ChunkScales);
+
+  static Quantized over(void* buffer, int tokens, int columns) {
+    const int count = tokens * ceil_div(columns, kChunk);
+    auto* pairs = static_cast<ChunkPairs*>(buffer);
+    auto* bytes = reinterpret_cast<ChunkBytes*>(pairs + count);
+    return {pairs, bytes, reinterpret_cast<ChunkScales*>(bytes + count), tokens};
+  }
+
+  Quantized at(int chunk, int token) const {
+    const int index = chunk * tokens + token;
+    return {pairs + index, bytes + index, scales + index, tokens};
+  }
+};
+
+enum class WeightRounding { none, f16, f16_nibbles };
+
+// out = x @ weights.T + bias.
+struct Product {
+  const uint8_t* weights;
+  int rows, columns, tokens;
+  const float* bias;  // Or null.
+  float floor;
+  float* out;
+  // With integer activations:
+  Quantized codes;
+  bool wide;  // 16 bits, or else 8.
+  // With float activations:
+  const float* floats;
+  WeightRounding weight_rounding;
+  int span;
+  bool half_total;
+};
+
+struct FormatKernels {
+  const char* name;
+  int block, block_bytes;
+  // Lay out one panel from `count` rows as the file has them.
+  void (*pack)(const uint8_t* rows, int count, int columns, uint8_t* panel);
+  // One panel of a product. Null where the format cannot take such activations.
+  void (*multiply_integers)(const Product&, int panel);
+  void (*multiply_floats)(const Product&, int panel);
+};
+
+struct AttentionShape {
+  int heads, kv_heads, head_size;
+  float scale;
+  int window;  // 0 for none.
+
+  int group() const { return heads / kv_heads; }
+  int first_seen(int position) const {
+    return window && position >= window ? position - window + 1 : 0;
+  }
+  // What one query takes from one tile: its mix of values, then its peak, mass and scale.
+  int share_floats() const { return head_size + 16; }
+};
+
+// Queries that read one key/value head: query i is token i / group, and head i % group of them.
+struct Queries {
+  const AttentionShape* shape;
+  const uint8_t* cache;  // The layer's: by tile, then by head.
+  int kv_head;
+  int start;  // The position of token 0.
+  int first, count;
+  const float* in;  // [token][head][head_size], as `out`.
+  float* out;
+};
+
+struct AttentionKernels {
+  size_t (*tile_bytes)(int head_size);  // Of one head.
+  void (*store)(const AttentionShape&, uint8_t* cache, int kv_head, int position, const float* key,
+                const float* value, const Arithmetic&);
+  void (*attend)(const Queries&, const Arithmetic&);
+  // The same in two passes, so that threads can share one query's tiles: [query][tile][share].
+  void (*share_tiles)(const Queries&, int first_tile, int end_tile, int tiles, float* shares,
+                      const Arithmetic&);
+  void (*join_tiles)(const float* shares, int count, const AttentionShape&, float* out,
+                     const Arithmetic&);
+};
+
+enum class CacheType { exact, f32, f16 };
+
+struct Kernels {
+  const char* name;
+  const FormatKernels* formats;
+  int format_count;
+  AttentionKernels attention[3];  // By CacheType.
+
+  // One token each.
+  void (*norm)(const float* x, const float* weight, int size, float epsilon, int width, float* y,
+               const Arithmetic&);
+  void (*quantize)(const float* x, int width, const Rounding&, Quantized y, const Arithmetic&);
+  void (*round)(const float* x, int width, const Rounding&, float* y, const Arithmetic&);
+  void (*rope)(const float* x, const float* angles, int head_size, bool neighbours, int width,
+               float* y, const Arithmetic&);
+  void (*gate)(const float* x, const float* up, bool gelu, int width, float* y, const Arithmetic&);
+  void (*add)(const float* a, const float* b, int width, float* y, const Arithmetic&);
+
+  // Reads memory as fast as this instruction set can, for the benchmark's ceiling.
+  uint32_t (*read)(const uint8_t* memory, size_t bytes);
+};
+
+}  // namespace qdiff

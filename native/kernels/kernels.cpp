@@ -1,0 +1,57 @@
+// Every kernel, for the instruction set that the build names in QDIFF_ISA and QDIFF_ISA_HEADER.
+#include QDIFF_ISA_HEADER
+
+#include "attention.h"
+#include "matmul_floats.h"
+#include "matmul_integers.h"
+#include "rounding.h"
+#include "rows.h"
+
+namespace qdiff::QDIFF_ISA {
+namespace {
+
+template <class F>
+constexpr FormatKernels kernels_for(const char* name) {
+  FormatKernels kernels{name, F::weights, F::bytes, pack<F>, nullptr, nullptr};
+  if constexpr (F::bits != 0) kernels.multiply_integers = multiply_integers<F>;
+  if constexpr (F::parts == 1) kernels.multiply_floats = multiply_floats<F>;
+  return kernels;
+}
+
+#define FORMAT(name) kernels_for<name>(#name)
+constexpr FormatKernels kFormats[] = {
+    FORMAT(F32),  FORMAT(F16),  FORMAT(BF16),   FORMAT(WIDE),   FORMAT(Q8_0), FORMAT(Q4_0),
+    FORMAT(Q4_1), FORMAT(Q5_0), FORMAT(Q5_1),   FORMAT(Q2_K),   FORMAT(Q3_K), FORMAT(Q4_K),
+    FORMAT(Q5_K), FORMAT(Q6_K), FORMAT(IQ4_NL), FORMAT(IQ4_XS),
+};
+
+uint32_t read(const uint8_t* memory, size_t bytes) {
+  Words seen{};
+  for (size_t i = 0; i + 256 <= bytes; i += 256) {
+    prefetch(memory + i + 2048, 256);
+    UNROLL for (size_t j = 0; j < 256; j += sizeof seen) seen |= load<Words>(memory + i + j);
+  }
+  return sum_of(seen);
+}
+
+}  // namespace
+
+extern const Kernels kKernels = {
+    QDIFF_ISA_NAME,
+    kFormats,
+    sizeof kFormats / sizeof kFormats[0],
+    {
+        Attention<ExactCache>::kernels(),
+        Attention<FloatCache<float>>::kernels(),
+        Attention<FloatCache<uint16_t>>::kernels(),
+    },
+    norm,
+    quantize,
+    round,
+    rope,
+    gate,
+    add,
+    read,
+};
+
+}  // namespace qdiff::QDIFF_ISA

@@ -1,0 +1,224 @@
+// Products with integer activations, in `exact`'s order of sums. The 8-bit presets run the same
+// code on narrower codes.
+#pragma once
+
+#include "panel.h"
+
+namespace qdiff::QDIFF_ISA {
+
+// How a group's integer sum is made: from pairs of 16-bit integers, or from bytes, with one plane
+// of activations or two. Formats that agree on all this share their prefill kernel.
+template <int Group, int Parts, bool Minimums, int Planes, int Run, int Zero>
+struct Dot {
+  static constexpr int group = Group, parts = Parts, planes = Planes, run = Run, zero = Zero;
+  static constexpr bool minimums = Minimums, pairs = Planes == 0;
+  static constexpr int steps = Group / (pairs ? 2 : 4);  // Vectors of codes in a group.
+};
+
+template <class F, int Zero>
+using PairDot = Dot<F::group, F::parts, F::minimums, 0, 0, Zero>;
+
+// A signed instruction needs the zero point taken out of 8-bit codes first.
+template <class F>
+constexpr bool kCentresBytes = kSignedCodes&& F::bits == 8;
+
+template <class F, int Planes>
+using ByteDot =
+    Dot<F::group, F::parts, F::minimums, Planes, byte_run(F::bits), kCentresBytes<F> ? 0 : F::zero>;
+
+// Vector `step` of group `g`, as `D` multiplies it.
+template <class F, class D>
+INLINE Words operand(typename F::B block, int g, int step) {
+  const int quad = g * F::group / 4 + (D::pairs ? step / 2 : step);
+  const Words codes = F::codes(block, quad);
+  if constexpr (D::pairs) {
+    const Shorts pair = step % 2 ? Shorts(codes) >> 8 : Shorts(codes) & 0xFF;
+    return Words(pair - uint16_t(F::zero - D::zero));
+  } else {
+    return kCentresBytes<F> ? codes ^ 0x80808080 : codes;
+  }
+}
+
+// One group's exact sums for T tokens and V vectors of rows. They stay under 128 * 32639 * 32.
+template <class D, int T, int V, class Operand>
+INLINE void sum_group(Operand operand, Quantized x, int column, Words (&sums)[T][V]) {
+  if constexpr (D::pairs) {
+    UNROLL for (int step = 0; step < D::steps; step++) {
+      UNROLL for (int t = 0; t < T; t++) {
+        const Words pair = splat_word(x.pairs[t].codes + column + 2 * step);
+        UNROLL for (int v = 0; v < V; v++) sums[t][v] =
+            pair_dot(sums[t][v], operand(step, v), pair);
+      }
+    }
+  } else {
+    constexpr int run = D::run < D::steps ? D::run : D::steps;
+    UNROLL for (int first = 0; first < D::steps; first += run) {
+      Ints low[T][V] = {}, high[T][V] = {};
+      UNROLL for (int step = first; step < first + run; step++) {
+        UNROLL for (int t = 0; t < T; t++) {
+          UNROLL for (int v = 0; v < V; v++) {
+            const Words codes = operand(step, v);
+            low[t][v] = byte_dot(low[t][v], codes, x.bytes[t].low + column, step);
+            if (D::planes == 2)
+              high[t][v] = byte_dot(high[t][v], codes, x.bytes[t].high + column, step);
+          }
+        }
+      }
+      UNROLL for (int t = 0; t < T; t++) {
+        UNROLL for (int v = 0; v < V; v++) {
+          sums[t][v] += widen(low[t][v], 1);
+          if (D::planes == 2) sums[t][v] += widen(high[t][v], 256);
+        }
+      }
+    }
+  }
+}
+
+// Adds group `g` of a chunk to that chunk's sums: the inner loop of `exact.matmul`.
+template <class D, int T, int V, class Operand>
+INLINE void add_group(Operand operand, const Floats* scales, const Floats* minimums, Quantized x,
+                      int g, Floats (&chunk)[T][V]) {
+  const int index = g / D::parts, column = index * D::group;
+  Words sums[T][V] = {};
+  sum_group<D>(operand, x, column, sums);
+  UNROLL for (int t = 0; t < T; t++) {
+    const ChunkScales& of = x.scales[t];
+    const Floats scale = splat(of.scales[column / 32]);
+    const Floats total = splat((D::group == 32 ? of.totals32 : of.totals16)[index]);
+    const Words offset = splat_word((D::group == 32 ? of.sums32 : of.sums16) + index) * D::zero;
+    UNROLL for (int v = 0; v < V; v++) {
+      chunk[t][v] += to_floats(sums[t][v] - offset) * (scales[v] * scale);
+      if (D::minimums) chunk[t][v] -= minimums[v] * total;
+    }
+  }
+}
+
+// Decoding: one token, with the weights decoded in registers as they stream in from memory.
+template <class F, class D>
+void multiply_token(const Product& product, int panel, int token) {
+  constexpr int kGroups = F::weights / F::group * F::parts;
+  constexpr int kGroupBytes = kTileBlockBytes<F> / kGroups;
+  constexpr int kAhead = 2048;  // Far enough to cover the memory's latency.
+  const uint8_t* at = tile_of<F>(product, panel, 0);
+  Floats totals[kPanelTiles];
+  for (int tile = 0; tile < kPanelTiles; tile++) {
+    Floats total{};
+    for (int first = 0; first < product.columns; first += kChunk) {
+      const Quantized x = product.codes.at(first / kChunk, token);
+      const int blocks = F::weights == kChunk ? 1 : smaller(kChunk, product.columns - first) / 32;
+      Floats chunk[1][1] = {};
+      for (int b = 0; b < blocks; b++, at += kTileBlockBytes<F>) {
+        const typename F::B block{at};
+        UNROLL for (int g = 0; g < kGroups; g++) {
+          prefetch(at + kAhead + g * kGroupBytes, kGroupBytes);
+          const Floats scale = F::scale(block, g), minimum = F::minimum(block, g);
+          const auto codes = [&](int step, int)
+                                 INLINE_LAMBDA { return operand<F, D>(block, g, step); };
+          add_group<D>(codes, &scale, &minimum, x, b * kGroups + g, chunk);
+        }
+      }
+      total += chunk[0][0];
+    }
+    totals[tile] = total;
+  }
+  write_panel(product, panel, token, totals);
+}
+
+// One chunk of kRowVectors tiles, decoded once for all the tokens of a prefill.
+template <class D>
+struct Unpacked {
+  struct Group {
+    Words operands[D::steps][kRowVectors];
+    Floats scales[kRowVectors], minimums[D::minimums ? kRowVectors : 1];
+  } groups[kChunk / D::group * D::parts];
+};
+
+template <class F, class D>
+void unpack(const uint8_t* at, int columns, int v, Unpacked<D>& to) {
+  constexpr int kGroups = F::weights / F::group * F::parts;
+  auto* group = to.groups;
+  for (int column = 0; column < columns; column += F::weights, at += kTileBlockBytes<F>) {
+    const typename F::B block{at};
+    for (int g = 0; g < kGroups; g++, group++) {
+      prefetch(at + (kChunk / F::weights * kGroups + g) * (kTileBlockBytes<F> / kGroups),
+               kTileBlockBytes<F> / kGroups);
+      UNROLL for (int step = 0; step < D::steps; step++) {
+        group->operands[step][v] = operand<F, D>(block, g, step);
+      }
+      group->scales[v] = F::scale(block, g);
+      if constexpr (D::minimums) group->minimums[v] = F::minimum(block, g);
+    }
+  }
+}
+
+template <class D, int T>
+INLINE void multiply_unpacked(const Unpacked<D>& weights, int groups, Quantized x, Floats* totals) {
+  Floats chunk[T][kRowVectors] = {};
+  for (int g = 0; g < groups; g++) {
+    const auto& group = weights.groups[g];
+    const auto codes = [&](int step, int v) INLINE_LAMBDA { return group.operands[step][v]; };
+    add_group<D>(codes, group.scales, group.minimums, x, g, chunk);
+  }
+  UNROLL for (int t = 0; t < T; t++) {
+    UNROLL for (int v = 0; v < kRowVectors; v++) totals[t * kPanelTiles + v] += chunk[t][v];
+  }
+}
+
+template <class D>
+using Unpacker = void (*)(const uint8_t*, int, int, Unpacked<D>&);
+
+// Prefill. A chunk of the panel stays in the first-level cache while the tokens stream past it.
+template <class D>
+void multiply_tokens(const Product& product, int panel, size_t tile_stride, int chunk_bytes,
+                     Unpacker<D> unpack) {
+  constexpr int kStrips = kPanelTiles / kRowVectors;
+  Unpacked<D> strips[kStrips];
+  Floats totals[kStepTokens][kPanelTiles];
+  __builtin_memset(totals, 0, product.tokens * sizeof totals[0]);
+  const uint8_t* at = product.weights + panel * kPanelTiles * tile_stride;
+  for (int first = 0; first < product.columns; first += kChunk, at += chunk_bytes) {
+    const int columns = smaller(kChunk, product.columns - first);
+    const int groups = columns / D::group * D::parts;
+    for (int tile = 0; tile < kPanelTiles; tile++) {
+      unpack(at + tile * tile_stride, columns, tile % kRowVectors, strips[tile / kRowVectors]);
+    }
+    for (int token = 0; token < product.tokens;) {
+      const Quantized x = product.codes.at(first / kChunk, token);
+      const bool whole = token + kIntegerTokens <= product.tokens;
+      for (int strip = 0; strip < kStrips; strip++) {
+        Floats* to = totals[token] + strip * kRowVectors;
+        if (whole) {
+          multiply_unpacked<D, kIntegerTokens>(strips[strip], groups, x, to);
+        } else {
+          multiply_unpacked<D, 1>(strips[strip], groups, x, to);
+        }
+      }
+      token += whole ? kIntegerTokens : 1;
+    }
+  }
+  for (int token = 0; token < product.tokens; token++) {
+    write_panel(product, panel, token, totals[token]);
+  }
+}
+
+template <class F, int Planes>
+void multiply_planes(const Product& product, int panel) {
+  constexpr bool kBytesFit = F::bits <= kByteBits;
+  if (product.tokens < kIntegerTokens && product.tokens < 4) {
+    using D = std::conditional_t<kBytesFit, ByteDot<F, Planes>, PairDot<F, F::zero>>;
+    for (int token = 0; token < product.tokens; token++)
+      multiply_token<F, D>(product, panel, token);
+  } else {
+    constexpr bool kBytes = kBytesFit && (Planes == 1 || !kPrefersPairs);
+    using D = std::conditional_t<kBytes, ByteDot<F, Planes>, PairDot<F, 0>>;
+    multiply_tokens<D>(product, panel, tile_bytes<F>(product.columns), tile_bytes<F>(kChunk),
+                       unpack<F, D>);
+  }
+}
+
+template <class F>
+void multiply_integers(const Product& product, int panel) {
+  (product.wide ? multiply_planes<F, 2> : multiply_planes<F, 1>)(product, panel);
+}
+
+}  // namespace qdiff::QDIFF_ISA

@@ -1,0 +1,65 @@
+// A panel: the kPanelRows rows of a matrix that one task multiplies, as a run of tiles.
+#pragma once
+
+#include "formats.h"
+
+namespace qdiff::QDIFF_ISA {
+
+constexpr int kPanelTiles = kPanelRows / kLanes;
+
+template <class F>
+constexpr int kTileBlockBytes = F::bytes* kLanes;
+
+template <class F>
+INLINE size_t tile_bytes(int columns) {
+  return size_t(columns / F::weights) * kTileBlockBytes<F>;
+}
+
+template <class F>
+INLINE const uint8_t* tile_of(const Product& product, int panel, int tile) {
+  return product.weights + size_t(panel * kPanelTiles + tile) * tile_bytes<F>(product.columns);
+}
+
+// `panel` starts as zeros, so rows past `count` have a scale of zero.
+template <class F>
+void pack(const uint8_t* rows, int count, int columns, uint8_t* panel) {
+  const int blocks = columns / F::weights;
+  for (int row = 0; row < count; row++) {
+    uint8_t* to = panel + row / kLanes * tile_bytes<F>(columns);
+    const int lane = row % kLanes;
+    for (int block = 0; block < blocks; block++, rows += F::bytes, to += kTileBlockBytes<F>) {
+      const uint8_t* halves = F::halves_last ? rows + 4 * F::words : rows;
+      const uint8_t* words = F::halves_last ? rows : rows + 2 * F::halves;
+      for (int i = 0; i < F::halves; i++) {
+        store(to + 2 * (i * kLanes + lane), load<uint16_t>(halves + 2 * i));
+      }
+      for (int i = 0; i < F::words; i++) {
+        store(to + 2 * F::halves * kLanes + 4 * (i * kLanes + lane),
+              F::prepare(i, load<uint32_t>(words + 4 * i)));
+      }
+    }
+  }
+}
+
+INLINE void prefetch(const void* from, int bytes) {
+  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(from) + i);
+}
+
+// Writes one token's results for a panel, with their bias.
+INLINE void write_panel(const Product& product, int panel, int token, const Floats* totals) {
+  const int first = panel * kPanelRows, count = smaller(kPanelRows, product.rows - first);
+  float* out = product.out + size_t(token) * product.rows + first;
+  Floats results[kPanelTiles];
+  UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+    Floats total = totals[tile];
+    if (product.bias) total += load<Floats>(product.bias + first + tile * kLanes);
+    results[tile] = flush(total, product.floor);
+  }
+  if (count == kPanelRows) {
+    UNROLL for (int tile = 0; tile < kPanelTiles; tile++) store(out + tile * kLanes, results[tile]);
+  } else {
+    __builtin_memcpy(out, results, count * sizeof(float));
+  }
+}
+
+}  // namespace qdiff::QDIFF_ISA

@@ -1,0 +1,155 @@
+// The Python face of the executor. Only backends/cpu.py calls it, and that checks shapes first.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <cstring>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace qdiff;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+// Binds a plain struct, built from its fields in order.
+template <class T, class... Fields>
+void record(nb::module_& module, const char* name) {
+  nb::class_<T>(module, name).def("__init__", [](T* self, Fields... fields) {
+    new (self) T{std::move(fields)...};
+  });
+}
+
+// A vector of weights, padded with zeros to `multiple`.
+std::vector<float> floats(Array<const float, 1> values, int multiple) {
+  std::vector<float> copy(values.data(), values.data() + values.size());
+  copy.resize(ceil_div(int(copy.size()), multiple) * multiple);
+  return copy;
+}
+
+// The best rate, in bytes a second, at which the machine's threads read `bytes` of memory.
+double read_rate(Machine& machine, size_t bytes) {
+  constexpr size_t kPiece = 1 << 20;
+  const Pages memory(bytes, true);
+  std::memset(memory.data(), 1, bytes);
+  std::lock_guard lock(machine.busy);
+  double best = 0;
+  for (int pass = 0; pass < 8; pass++) {
+    const auto start = std::chrono::steady_clock::now();
+    machine.pool.run(int(bytes / kPiece),
+                     [&](int i) { machine.kernels.read(memory.data() + i * kPiece, kPiece); });
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    best = std::max(best, bytes / kPiece * kPiece / took.count());
+  }
+  return best;
+}
+
+void bind_roundings(nb::module_& m) {
+  nb::enum_<Rounding::Kind>(m, "RoundingKind")
+      .value("f16", Rounding::Kind::f16)
+      .value("bf16", Rounding::Kind::bf16)
+      .value("blocks", Rounding::Kind::blocks);
+  nb::enum_<Rounding::FromExtreme>(m, "FromExtreme")
+      .value("scale", Rounding::FromExtreme::scale)
+      .value("factor", Rounding::FromExtreme::factor)
+      .value("both", Rounding::FromExtreme::both);
+  nb::enum_<Rounding::Totals>(m, "Totals")
+      .value("codes", Rounding::Totals::codes)
+      .value("half", Rounding::Totals::half)
+      .value("half-operands", Rounding::Totals::half_operands)
+      .value("inputs", Rounding::Totals::inputs);
+  nb::enum_<WeightRounding>(m, "WeightRounding")
+      .value("none", WeightRounding::none)
+      .value("f16", WeightRounding::f16)
+      .value("f16-nibbles", WeightRounding::f16_nibbles);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("exact", CacheType::exact)
+      .value("f32", CacheType::f32)
+      .value("f16", CacheType::f16);
+  record<Rounding, Rounding::Kind, int, int, bool, Rounding::FromExtreme, bool, bool,
+         Rounding::Totals>(m, "Rounding");
+}
+
+void bind_operations(nb::module_& m) {
+  record<Value, int, int, bool>(m, "Value");
+  record<AttentionShape, int, int, int, float, int>(m, "AttentionShape");
+  record<ops::Round, Value, Value, Rounding, bool>(m, "Round");
+  record<ops::Rope, Value, Value, Value, int, bool>(m, "Rope");
+  record<ops::Gate, Value, Value, Value, bool>(m, "Gate");
+  record<ops::Add, Value, Value, Value>(m, "Add");
+  record<ops::Last, Value, Value>(m, "Last");
+  record<ops::Attention, Value, Value, Value, Value, int, AttentionShape, CacheType>(m,
+                                                                                     "Attention");
+  nb::class_<ops::Norm>(m, "Norm").def("__init__", [](ops::Norm* self, Value x, Value y,
+                                                      Array<const float, 1> weight, float epsilon) {
+    new (self) ops::Norm{x, y, floats(weight, 1), epsilon};
+  });
+  nb::class_<ops::MatMul>(m, "MatMul")
+      .def("__init__", [](ops::MatMul* self, Value x, Value y, const Matrix& matrix,
+                          Array<const float, 1> bias, int bits, WeightRounding rounding, int span,
+                          bool half_total) {
+        if (!(bits ? matrix.format.multiply_integers : matrix.format.multiply_floats) || span < 1) {
+          throw std::invalid_argument("no kernel takes these weights with these activations");
+        }
+        new (self)
+            ops::MatMul{x, y, matrix, floats(bias, kPanelRows), bits, rounding, span, half_total};
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.attr("STEP_TOKENS") = kStepTokens;
+  m.attr("PANEL_ROWS") = kPanelRows;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("QUANTIZED_CHUNK_BYTES") = Quantized::kChunkBytes;
+  m.attr("COMPILER") = QDIFF_COMPILER;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  bind_roundings(m);
+  bind_operations(m);
+
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def("read_rate", read_rate, Unlocked());
+  nb::class_<Pages>(m, "Pages").def(nb::init<size_t, bool>());
+  nb::class_<Cache>(m, "Cache").def(nb::init<int>());
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<const Machine&, const std::string&, int, int, std::shared_ptr<Pages>, size_t>())
+      .def("pack", [](const Matrix& self, Machine& machine, int first,
+                      Array<const uint8_t, 2> rows) {
+        const int count = int(rows.shape(0));
+        if (first % kPanelRows || first + count > self.rows || rows.shape(1) != self.row_bytes) {
+          throw std::invalid_argument("these rows do not fit the matrix");
+        }
+        const nb::gil_scoped_release unlocked;
+        self.pack(machine, first, count, rows.data());
+      });
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Machine>, bool, int, const std::vector<size_t>&,
+                    std::vector<Stage>>())
+      .def("run", [](Program& self, const std::vector<Array<const float, 2>>& inputs,
+                     const std::vector<Array<float, 2>>& outputs,
+                     const std::vector<std::tuple<Cache*, int, int, int>>& parts) {
+        std::vector<void*> external;
+        for (const auto& input : inputs) external.push_back(const_cast<float*>(input.data()));
+        for (const auto& output : outputs) external.push_back(output.data());
+        std::vector<Segment> segments;
+        for (const auto& [cache, start, tokens, wanted] : parts)
+          segments.push_back({cache, start, tokens, wanted});
+        const nb::gil_scoped_release unlocked;
+        return self.run(external, segments);
+      });
+}

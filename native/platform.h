@@ -1,0 +1,47 @@
+// Everything that depends on the operating system or asks the CPU what it is.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/interface.h"
+
+namespace qdiff {
+
+// The kernels that this CPU can run, best last.
+std::vector<const Kernels*> usable_kernels();
+
+// Zeroed, page-aligned memory, which takes room only where it is touched.
+class Pages {
+ public:
+  // Memory that will all be used should be `dense`: huge pages stream faster.
+  Pages(size_t bytes, bool dense);
+  ~Pages();
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  uint8_t* data_;
+  size_t bytes_;
+};
+
+// Sets IEEE's default rounding and subnormals while it lives. Other libraries in the process may
+// have changed them.
+class DefaultFloats {
+ public:
+  DefaultFloats();
+  ~DefaultFloats();
+
+ private:
+  uint64_t saved_;
+};
+
+// Tells the core that this is a waiting loop.
+void relax();
+
+int process_id();
+
+}  // namespace qdiff

@@ -1,0 +1,223 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace qdiff {
+namespace {
+
+constexpr int kTokensPerTask = 4;  // Of row operations. Fewer are quicker on one thread.
+constexpr int kTilesPerTask = 4;
+
+const Kernels& find_kernels(const std::string& isa) {
+  for (const Kernels* kernels : usable_kernels()) {
+    if (kernels->name == isa) return *kernels;
+  }
+  throw std::invalid_argument("this CPU lacks " + isa);
+}
+
+const FormatKernels& find_format(const Kernels& kernels, const std::string& name) {
+  for (int i = 0; i < kernels.format_count; i++) {
+    if (kernels.formats[i].name == name) return kernels.formats[i];
+  }
+  throw std::invalid_argument("no kernels for " + name);
+}
+
+}  // namespace
+
+Machine::Machine(const std::string& isa, int threads) : kernels(find_kernels(isa)), pool(threads) {}
+
+Matrix::Matrix(const Machine& machine, const std::string& name, int rows, int columns,
+               std::shared_ptr<Pages> pages, size_t offset)
+    : format(find_format(machine.kernels, name)),
+      rows(rows),
+      columns(columns),
+      row_bytes(size_t(columns / format.block) * format.block_bytes),
+      memory(std::move(pages)),
+      data(memory->data() + offset) {}
+
+void Matrix::pack(Machine& machine, int first_row, int count, const uint8_t* from) const {
+  std::lock_guard lock(machine.busy);
+  machine.pool.run(ceil_div(count, kPanelRows), [&](int panel) {
+    const int row = panel * kPanelRows;
+    format.pack(from + row * row_bytes, std::min(kPanelRows, count - row), columns,
+                data + (first_row + row) * row_bytes);
+  });
+}
+
+uint8_t* Cache::layer(int index, size_t tile_bytes) {
+  if (size_t(index) >= layers_.size()) layers_.resize(index + 1);
+  Layer& layer = layers_[index];
+  if (!layer.pages) {
+    layer = {std::make_unique<Pages>(ceil_div(capacity, kTile) * tile_bytes, false), tile_bytes};
+  }
+  if (layer.tile_bytes != tile_bytes) throw std::invalid_argument("the cache is another graph's");
+  return layer.pages->data();
+}
+
+Program::Program(std::shared_ptr<Machine> machine, bool exact, int external,
+                 const std::vector<size_t>& token_bytes, std::vector<Stage> stages)
+    : machine_(std::move(machine)),
+      kernels_(machine_->kernels),
+      stages_(std::move(stages)),
+      buffers_(external),
+      arithmetic_{exact ? kFloor : 0, &overflowed_} {
+  for (size_t bytes : token_bytes) {
+    owned_.push_back(std::make_unique<Pages>(bytes * kStepTokens, true));
+    buffers_.push_back(owned_.back()->data());
+  }
+}
+
+bool Program::run(const std::vector<void*>& external, const std::vector<Segment>& segments) {
+  std::lock_guard lock(machine_->busy);
+  const DefaultFloats floats;
+  tokens_ = wanted_ = 0;
+  for (const auto& [cache, start, tokens, wanted] : segments) {
+    const bool fits = !cache || (start >= 0 && tokens <= cache->capacity - start);
+    if (!fits || tokens < 1 || tokens > kStepTokens - tokens_ || wanted < 0 || wanted > tokens) {
+      throw std::invalid_argument("a segment does not fit its step or its cache");
+    }
+    tokens_ += tokens, wanted_ += wanted;
+  }
+  segments_ = segments;
+  std::copy(external.begin(), external.end(), buffers_.begin());
+  overflowed_ = false;
+  for (const Stage& stage : stages_) std::visit([this](const auto& work) { run(work); }, stage);
+  return !overflowed_;
+}
+
+void Program::run(const std::vector<ops::Row>& chain) {
+  const int count = tokens(std::visit([](const auto& op) { return op.y; }, chain.front()));
+  machine_->pool.run(ceil_div(count, kTokensPerTask), [&](int task) {
+    const int first = task * kTokensPerTask;
+    for (int token = first; token < std::min(count, first + kTokensPerTask); token++) {
+      for (const ops::Row& step : chain) std::visit([&](const auto& op) { run(op, token); }, step);
+    }
+  });
+}
+
+void Program::run(const ops::Norm& op, int token) {
+  kernels_.norm(row(op.x, token), op.weight.data(), int(op.weight.size()), op.epsilon, op.x.width,
+                row(op.y, token), arithmetic_);
+}
+
+void Program::run(const ops::Round& op, int token) {
+  if (op.integers) {
+    kernels_.quantize(row(op.x, token), op.x.width, op.rounding, quantized(op.y).at(0, token),
+                      arithmetic_);
+  } else {
+    kernels_.round(row(op.x, token), op.x.width, op.rounding, row(op.y, token), arithmetic_);
+  }
+}
+
+void Program::run(const ops::Rope& op, int token) {
+  kernels_.rope(row(op.x, token), row(op.angles, token), op.head_size, op.neighbours, op.x.width,
+                row(op.y, token), arithmetic_);
+}
+
+void Program::run(const ops::Gate& op, int token) {
+  kernels_.gate(row(op.x, token), row(op.up, token), op.gelu, op.x.width, row(op.y, token),
+                arithmetic_);
+}
+
+void Program::run(const ops::Add& op, int token) {
+  kernels_.add(row(op.a, token), row(op.b, token), op.a.width, row(op.y, token), arithmetic_);
+}
+
+void Program::run(const ops::Last& op) {
+  int end = 0, kept = 0;
+  for (const Segment& segment : segments_) {
+    end += segment.tokens;
+    std::copy(row(op.x, end - segment.wanted), row(op.x, end), row(op.y, kept));
+    kept += segment.wanted;
+  }
+}
+
+void Program::run(const std::vector<ops::MatMul>& matmuls) {
+  products_.clear();
+  int panels = 0;
+  for (const ops::MatMul& op : matmuls) {
+    const Matrix& matrix = op.matrix;
+    products_.push_back({matrix.data, matrix.rows, matrix.columns, tokens(op.x),
+                         op.bias.empty() ? nullptr : op.bias.data(), arithmetic_.floor,
+                         row(op.y, 0), op.activation_bits ? quantized(op.x) : Quantized{},
+                         op.activation_bits == 16, row(op.x, 0), op.weight_rounding, op.span,
+                         op.half_total});
+    panels += ceil_div(matrix.rows, kPanelRows);
+  }
+  if (!products_.front().tokens) return;
+  machine_->pool.run(panels, [&](int panel) {
+    int i = 0;
+    for (int own; panel >= (own = ceil_div(products_[i].rows, kPanelRows)); i++) panel -= own;
+    const FormatKernels& format = matmuls[i].matrix.format;
+    (matmuls[i].activation_bits ? format.multiply_integers : format.multiply_floats)(products_[i],
+                                                                                     panel);
+  });
+}
+
+void Program::run(const ops::Attention& op) {
+  const AttentionShape& shape = op.shape;
+  const AttentionKernels& kernels = kernels_.attention[int(op.type)];
+  Pool& pool = machine_->pool;
+
+  queries_.clear();
+  int first_token = 0;
+  for (const Segment& segment : segments_) {
+    if (!segment.cache) throw std::invalid_argument("attention needs a cache");
+    uint8_t* cache =
+        segment.cache->layer(op.layer, shape.kv_heads * kernels.tile_bytes(shape.head_size));
+    const auto store = [&](int head) {
+      for (int i = 0, at = head * shape.head_size; i < segment.tokens; i++) {
+        kernels.store(shape, cache, head, segment.start + i, row(op.k, first_token + i) + at,
+                      row(op.v, first_token + i) + at, arithmetic_);
+      }
+    };
+    if (segment.tokens > kTokensPerTask) {
+      pool.run(shape.kv_heads, store);
+    } else {
+      for (int head = 0; head < shape.kv_heads; head++) store(head);
+    }
+
+    const int count = segment.tokens * shape.group();
+    for (int head = 0; head < shape.kv_heads; head++) {
+      for (int first = 0; first < count; first += kQueryBlock) {
+        queries_.push_back({&shape, cache, head, segment.start, first,
+                            std::min(kQueryBlock, count - first), row(op.q, first_token),
+                            row(op.y, first_token)});
+      }
+    }
+    first_token += segment.tokens;
+  }
+
+  const int tasks = int(queries_.size());
+  const bool uneven = tasks % pool.threads() && tasks < 4 * pool.threads();
+  if (tokens_ == 1 && uneven && segments_[0].start >= kTilesPerTask * kTile) {
+    return attend_by_tiles(op);
+  }
+  pool.run(tasks, [&](int task) { kernels.attend(queries_[task], arithmetic_); });
+}
+
+// One token, deep in its context, with too few heads to keep the threads busy.
+void Program::attend_by_tiles(const ops::Attention& op) {
+  const AttentionShape& shape = op.shape;
+  const AttentionKernels& kernels = kernels_.attention[int(op.type)];
+  const int position = segments_[0].start, first_tile = shape.first_seen(position) / kTile;
+  const int tiles = position / kTile + 1 - first_tile, runs = ceil_div(tiles, kTilesPerTask);
+  shares_.resize(size_t(shape.heads) * tiles * shape.share_floats());
+  const auto share = [&](int head, int tile) {
+    return shares_.data() + (size_t(head) * tiles + tile) * shape.share_floats();
+  };
+  machine_->pool.run(int(queries_.size()) * runs, [&](int task) {
+    const Queries& queries = queries_[task / runs];
+    const int from = task % runs * kTilesPerTask, to = std::min(tiles, from + kTilesPerTask);
+    float* out = share(queries.kv_head * shape.group() + queries.first, from);
+    kernels.share_tiles(queries, first_tile + from, first_tile + to, tiles, out, arithmetic_);
+  });
+  machine_->pool.run(shape.heads, [&](int head) {
+    kernels.join_tiles(share(head, 0), tiles, shape, row(op.y, 0) + head * shape.head_size,
+                       arithmetic_);
+  });
+}
+
+}  // namespace qdiff

@@ -1,0 +1,165 @@
+// The executor: a graph's operations in stages, each of which is one job for the pool.
+// backends/cpu.py plans the stages and the buffers.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/interface.h"
+#include "platform.h"
+#include "pool.h"
+
+namespace qdiff {
+
+// Threads, and one instruction set's kernels.
+struct Machine {
+  Machine(const std::string& isa, int threads);
+
+  const Kernels& kernels;
+  Pool pool;
+  std::mutex busy;
+};
+
+// Weights in the kernels' layout, in memory that they share with the rest of a graph's.
+struct Matrix {
+  Matrix(const Machine&, const std::string& format, int rows, int columns, std::shared_ptr<Pages>,
+         size_t offset);
+  void pack(Machine&, int first_row, int count, const uint8_t* rows) const;
+
+  const FormatKernels& format;
+  int rows, columns;
+  size_t row_bytes;
+  std::shared_ptr<Pages> memory;
+  uint8_t* data;
+};
+
+// A value's buffer, its width, and whether it holds only the wanted tokens.
+struct Value {
+  int buffer, width;
+  bool narrow;
+};
+
+namespace ops {
+
+struct Norm {
+  Value x, y;
+  std::vector<float> weight;
+  float epsilon;
+};
+struct Round {
+  Value x, y;
+  Rounding rounding;
+  bool integers;
+};
+struct Rope {
+  Value x, angles, y;
+  int head_size;
+  bool neighbours;
+};
+struct Gate {
+  Value x, up, y;
+  bool gelu;
+};
+struct Add {
+  Value a, b, y;
+};
+struct Last {
+  Value x, y;
+};
+struct MatMul {
+  Value x, y;
+  Matrix matrix;
+  std::vector<float> bias;
+  int activation_bits;  // 8 or 16, or 0 for floats.
+  WeightRounding weight_rounding;
+  int span;
+  bool half_total;
+};
+struct Attention {
+  Value q, k, v, y;
+  int layer;
+  AttentionShape shape;
+  CacheType type;
+};
+
+using Row = std::variant<Norm, Round, Rope, Gate, Add>;
+
+}  // namespace ops
+
+// Row operations run as a chain on each token. Products in a stage do not depend on each other.
+using Stage =
+    std::variant<std::vector<ops::Row>, std::vector<ops::MatMul>, ops::Attention, ops::Last>;
+
+// One sequence's keys and values. A layer's memory is mapped when it is first used.
+class Cache {
+ public:
+  explicit Cache(int capacity) : capacity(capacity) {}
+  Cache(const Cache&) = delete;
+  uint8_t* layer(int index, size_t tile_bytes);
+
+  const int capacity;
+
+ private:
+  struct Layer {
+    std::unique_ptr<Pages> pages;
+    size_t tile_bytes;
+  };
+  std::vector<Layer> layers_;
+};
+
+struct Segment {
+  Cache* cache;
+  int start, tokens, wanted;
+};
+
+class Program {
+ public:
+  // The first `external` buffers are the caller's. The others hold `token_bytes` for each token.
+  Program(std::shared_ptr<Machine>, bool exact, int external,
+          const std::vector<size_t>& token_bytes, std::vector<Stage>);
+  Program(const Program&) = delete;
+
+  // Returns false if a value that had to be rounded was not finite.
+  bool run(const std::vector<void*>& external, const std::vector<Segment>&);
+
+ private:
+  void run(const std::vector<ops::Row>&);
+  void run(const std::vector<ops::MatMul>&);
+  void run(const ops::Attention&);
+  void run(const ops::Last&);
+  void run(const ops::Norm&, int token);
+  void run(const ops::Round&, int token);
+  void run(const ops::Rope&, int token);
+  void run(const ops::Gate&, int token);
+  void run(const ops::Add&, int token);
+  void attend_by_tiles(const ops::Attention&);
+
+  int tokens(Value value) const { return value.narrow ? wanted_ : tokens_; }
+  float* row(Value value, int token) const {
+    return static_cast<float*>(buffers_[value.buffer]) + size_t(token) * value.width;
+  }
+  Quantized quantized(Value value) const {
+    return Quantized::over(buffers_[value.buffer], tokens(value), value.width);
+  }
+
+  std::shared_ptr<Machine> machine_;
+  const Kernels& kernels_;
+  std::vector<Stage> stages_;
+  std::vector<std::unique_ptr<Pages>> owned_;
+  std::vector<void*> buffers_;
+  std::atomic<bool> overflowed_{false};
+  Arithmetic arithmetic_;
+
+  // The current step, and lists whose room is kept between steps.
+  std::vector<Segment> segments_;
+  int tokens_ = 0, wanted_ = 0;
+  std::vector<Product> products_;
+  std::vector<Queries> queries_;
+  std::vector<float> shares_;
+};
+
+}  // namespace qdiff

@@ -1,0 +1,179 @@
+"""Hands graphs and weights to the native executor."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qdiff import _native  # type: ignore[attr-defined]
+from qdiff.arrays import Floats
+from qdiff.backends.cpu.host import choose_isa, choose_threads, cpu_name
+from qdiff.backends.cpu.plan import ROW_OPS, plan
+from qdiff.backends.interface import Segment
+from qdiff.engine import graph as ops
+from qdiff.engine.graph import Graph, Node
+from qdiff.engine.weights import Weights
+from qdiff.errors import QdiffError
+from qdiff.files.tensor import Tensor
+from qdiff.numerics import exact
+from qdiff.numerics.rounding import INT16, Q8_0, BlockRounding, Rounding
+
+MAX_POSITIONS = 1 << 30  # The executor counts positions in 32 bits.
+
+
+class CpuBackend:
+    step_tokens: int = _native.STEP_TOKENS
+
+    def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
+        self.isa, self.threads = choose_isa(isa), choose_threads(threads)
+        plural = "s" * (self.threads > 1)
+        self.description = f"{cpu_name()}, {self.isa}, {self.threads} thread{plural}"
+        self.machine = _native.Machine(self.isa, self.threads)
+        self.matrices: dict[Weights, Any] = {}
+
+    def compile(self, graph: Graph) -> "CpuProgram":
+        used = (node.op.weights for node in graph.nodes if isinstance(node.op, ops.MatMul))
+        self._load([weights for weights in dict.fromkeys(used) if weights not in self.matrices])
+        return CpuProgram(graph, self)
+
+    def new_cache(self, graph: Graph, capacity: int) -> Any:
+        return _native.Cache(min(capacity, MAX_POSITIONS))
+
+    def _load(self, matrices: list[Weights]) -> None:
+        """Repack the matrices end to end, in the order of their use, so that a step streams them."""
+        padded = [-(-w.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS for w in matrices]
+        sizes = [w.bytes // w.rows * rows for w, rows in zip(matrices, padded, strict=True)]
+        try:
+            pages, offset = _native.Pages(sum(sizes), True), 0
+        except MemoryError:
+            raise QdiffError(
+                f"the weights need {sum(sizes) / 1e9:.1f} GB of memory, which is not free. "
+                "Use a smaller file, or the packed form."
+            ) from None
+        for weights, size in zip(matrices, sizes, strict=True):
+            shape = weights.rows, weights.columns
+            matrix = _native.Matrix(self.machine, weights.format.name, *shape, pages, offset)
+            for first, rows in weights.slabs():
+                matrix.pack(self.machine, first, rows)
+            self.matrices[weights], offset = matrix, offset + size
+
+
+class CpuProgram:
+    def __init__(self, graph: Graph, backend: CpuBackend) -> None:
+        self.graph, self.is_exact = graph, graph.arithmetic == "exact"
+        self._matrices, self._plan = backend.matrices, plan(graph)
+        stages = []
+        for nodes in self._plan.stages:
+            stage = [self._operation(node) for node in nodes]
+            stages.append(stage if isinstance(nodes[0].op, (*ROW_OPS, ops.MatMul)) else stage[0])
+        external = len(self._plan.inputs) + len(self._plan.outputs)
+        self._program = _native.Program(
+            backend.machine, self.is_exact, external, self._plan.token_bytes, stages
+        )
+
+    def run(self, inputs: Mapping[str, Floats], segments: Sequence[Segment]) -> dict[str, Floats]:
+        tokens, wanted = sum(s.tokens for s in segments), sum(s.wanted for s in segments)
+        for node in self._plan.inputs:
+            if inputs[node.name].shape != (tokens, node.width):
+                raise ValueError(f"{node.name} should have the shape {(tokens, node.width)}")
+        values = {
+            node.name: np.empty(
+                (wanted if node.name in self.graph.narrow else tokens, node.width), np.float32
+            )
+            for node in self._plan.outputs
+        }
+        try:
+            finite = self._program.run(
+                [inputs[node.name] for node in self._plan.inputs],
+                list(values.values()),
+                [(s.cache, s.start, s.tokens, s.wanted) for s in segments],
+            )
+        except MemoryError:
+            raise QdiffError("the cache does not fit in memory. Lower the context (-c).") from None
+        if self.is_exact and not finite:
+            raise QdiffError(exact.NOT_FINITE)
+        return {
+            name: values[name] if name in values else inputs[name] for name in self.graph.outputs
+        }
+
+    def _operation(self, node: Node) -> Any:
+        values = [self._value(name) for name in (*node.inputs, node.name)]
+        _check_shapes(node, [self.graph.named[name].width for name in node.inputs])
+        match op := node.op:
+            case ops.Norm():
+                return _native.Norm(*values, self._vector(op.weight), op.epsilon)
+            case ops.Quantize() | ops.Round():
+                return _native.Round(*values, _rounding(op.rounding), isinstance(op, ops.Quantize))
+            case ops.MatMul():
+                source = self.graph.named[node.inputs[0]].op
+                bits = (
+                    (16 if source.rounding == INT16 else 8)
+                    if isinstance(source, ops.Quantize)
+                    else 0
+                )
+                matrix, rounding = (
+                    self._matrices[op.weights],
+                    _native.WeightRounding[op.weight_rounding],
+                )
+                return _native.MatMul(
+                    *values, matrix, self._vector(op.bias), bits, rounding, op.span, op.half_total
+                )
+            case ops.Rope():
+                return _native.Rope(*values, op.head_size, op.pairing == "neighbours")
+            case ops.Attention():
+                window = min(op.window or 0, MAX_POSITIONS)
+                shape = _native.AttentionShape(
+                    op.heads, op.kv_heads, op.head_size, op.scale, window
+                )
+                cache = _native.CacheType["exact" if self.is_exact else op.cache]
+                return _native.Attention(*values, op.layer, shape, cache)
+            case ops.Gate():
+                return _native.Gate(*values, op.activation == "gelu")
+            case ops.Add():
+                return _native.Add(*values)
+        return _native.Last(*values)
+
+    def _value(self, name: str) -> Any:
+        width = self.graph.named[name].width
+        return _native.Value(self._plan.buffers[name], width, name in self.graph.narrow)
+
+    def _vector(self, tensor: Tensor | None) -> Floats:
+        values = np.empty(0, np.float32) if tensor is None else tensor.floats()
+        return exact.flush(values) if self.is_exact else values
+
+
+def _rounding(rounding: Rounding) -> Any:
+    blocks = rounding if isinstance(rounding, BlockRounding) else Q8_0
+    return _native.Rounding(
+        _native.RoundingKind["blocks" if blocks is rounding else rounding.name],
+        blocks.block,
+        blocks.limit,
+        blocks.lopsided,
+        _native.FromExtreme[blocks.from_extreme],
+        blocks.ties == "away",
+        blocks.half_scale,
+        _native.Totals[blocks.totals],
+    )
+
+
+def _check_shapes(node: Node, widths: list[int]) -> None:
+    """The kernels trust these. A model's header was checked long before; this guards new code."""
+    match op := node.op:
+        case ops.MatMul():
+            fits = (widths[0], node.width) == (op.weights.columns, op.weights.rows)
+        case ops.Norm():
+            fits = op.weight.columns % 32 == node.width % op.weight.columns == 0
+        case ops.Attention():
+            expected = [heads * op.head_size for heads in (op.heads, op.kv_heads, op.kv_heads)]
+            fits = widths == expected and op.heads % op.kv_heads == 0
+        case ops.Rope():
+            fits = node.width % op.head_size == 0 and widths[1] == op.head_size
+        case ops.Quantize(BlockRounding(block=block)) | ops.Round(BlockRounding(block=block)):
+            fits = node.width % block == 0
+        case ops.Round() | ops.Last():
+            fits = True
+        case _:
+            fits = set(widths) == {node.width} and node.width % 32 == 0
+    head_size = getattr(op, "head_size", 32)
+    if not fits or head_size % 32 or head_size > _native.MAX_HEAD_SIZE:
+        raise QdiffError(f"the CPU kernels cannot run {node.name} in this shape. Use reference.")
