@@ -75,13 +75,24 @@ def scored_tokens(context: int) -> int:
 def cut_text(text: str, tokenizer: Tokenizer, context: int, most: int | None) -> Integers:
     """llama-perplexity's chunks: no overlap, no remainder, and BOS over each one's first token."""
     start = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
-    ids = np.array(start + tokenizer.encode(text, special=False), np.int32)
+    ids = np.array(start + _encode_start(text, tokenizer, context * (most or len(text))), np.int32)
     if len(ids) < MIN_CONTEXT:
         raise QdiffError(f"the text has only {len(ids)} tokens. Give a few thousand or more.")
     context = min(context, len(ids))
     chunks = ids[: len(ids) // context * context].reshape(-1, context)[:most].copy()
     chunks[:, : len(start)] = start
     return chunks
+
+
+def _encode_start(text: str, tokenizer: Tokenizer, wanted: int) -> list[int]:
+    """At least the text's first `wanted` tokens, without reading all of a long text for a few."""
+    wanted += 1024  # A cut changes only the tokens near it.
+    characters = 8 * wanted
+    while True:
+        ids = tokenizer.encode(text[:characters], special=False)
+        if len(ids) >= wanted or characters >= len(text):
+            return ids
+        characters *= 2
 
 
 def with_yardstick(setups: Sequence[Setup]) -> tuple[str, ...]:
