@@ -90,9 +90,16 @@ def test_the_file_is_chosen_by_its_quantization(name, expected, hub):
     assert from_hub(name).read_text() == expected
 
 
+def test_a_download_reports_to_its_caller_and_prints_nothing(hub, capfd):
+    reports = []
+    from_hub("a/one", lambda *report: reports.append(report))
+    assert reports[-1] == ("Downloading model.gguf", 10, 10)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_cut_download_leaves_nothing_broken_and_all_shards_come_next_time(hub, tmp_path):
     hub.cut = SHARDS[1]
-    with pytest.raises(QdiffError, match=r"downloading .*00002-of-00002.* failed"):
+    with pytest.raises(QdiffError, match=r"cannot download .*00002-of-00002"):
         from_hub("a/many:BF16")
     assert [path.read_text() for path in tmp_path.rglob("*.gguf")] == SHARDS[:1]
     hub.cut = None
@@ -138,7 +145,7 @@ def test_the_snapshot_of_the_main_branch_comes_first(hub, tmp_path):
         ("a/many:Q4_K", "no Q4_K file.* BF16, F16, IQ4_XS, Q4_0_4_4, Q4_K_M, Q4_K_S, Q8_0"),
         ("a/none", "no GGUF model"),
         ("a/typo", "no repository a/typo"),
-        ("a/gated", "gated.*HF_TOKEN"),
+        ("a/gated", "gated.*hf auth login"),
         ("llama3", "OWNER/REPO"),
         ("a/b/c.gguf", "OWNER/REPO"),
     ],

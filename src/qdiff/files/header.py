@@ -32,7 +32,7 @@ MAX_ALIGNMENT = 1 << 24
 Buffer = bytes | mmap.mmap
 
 # GGUF's value types, as `struct` and NumPy both spell them.
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # fmt: skip
+_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _FORMATS = {declared.id: declared for declared in FORMATS.values()}

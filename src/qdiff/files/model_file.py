@@ -158,7 +158,7 @@ class ModelFile:
         )
 
 
-class _Mapping:
+class MappedFile:
     """A file's pages. They stay mapped while any tensor of theirs lives."""
 
     def __init__(self, pages: mmap.mmap) -> None:
@@ -189,7 +189,7 @@ def _open_shard(path: Path) -> ModelFile:
         with path.open("rb") as stream:
             if not os.fstat(stream.fileno()).st_size:
                 raise HeaderError("is empty. Download it again.")
-            mapping = _Mapping(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+            mapping = MappedFile(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
         header = read_header(mapping.pages)
     except OSError as error:
         raise _unreadable(path, error) from error

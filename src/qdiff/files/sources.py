@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from qdiff.errors import QdiffError
-from qdiff.files import ollama
+from qdiff.files import hub, ollama
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order, so that `-hf REPO` means the same file
-_HUB_TIMEOUT = 10
 
 
 def resolve(model: str | os.PathLike[str]) -> Path:
@@ -64,7 +63,7 @@ def shard_paths(path: Path, count: int) -> list[Path]:
     return paths
 
 
-def from_hub(name: str) -> Path:
+def from_hub(name: str, progress: hub.Progress | None = None) -> Path:
     """The GGUF `OWNER/REPO[:QUANT]` in the Hugging Face cache, downloaded if it is not there.
 
     A cached file is used without asking for a newer one, so that runs stay comparable.
@@ -76,20 +75,21 @@ def from_hub(name: str) -> Path:
     cached = _cached_files(repo)
     if chosen := _choose(cached, quant or _USUAL_QUANTS[0]):
         return cached[chosen]
-    listed = _listed_files(repo)
-    if listed is None:
+    try:
+        listed = hub.file_names(repo)
+    except hub.Unreachable as error:
         if chosen := _choose(cached, quant):
             return cached[chosen]
         have = f", which has {_summary(cached)}" if _models(cached) else ""
         raise QdiffError(
             f"cannot reach Hugging Face, and {name} is not in its cache{have}. "
             "Connect (and unset HF_HUB_OFFLINE), or give a file with -m."
-        )
+        ) from error
     if not _models(listed):
         raise QdiffError(f"{repo} has no GGUF model. Name a repository that has, often REPO-GGUF.")
     if not (chosen := _choose(listed, quant)):
         raise QdiffError(f"{repo} has no {quant} file. Name one of {_summary(listed)}.")
-    first, *_ = [_download(repo, shard) for shard in shard_names(chosen)]
+    first, *_ = [hub.download(repo, shard, progress) for shard in shard_names(chosen)]
     return first
 
 
@@ -117,65 +117,9 @@ def _summary(files: Iterable[str]) -> str:
 
 def _cached_files(repo: str) -> dict[str, Path]:
     """Each whole model in the cache, from the latest snapshot that has it."""
-    from huggingface_hub import constants
-
-    # `scan_cache_dir` would visit every file of every repository.
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     found: dict[str, Path] = {}
-    try:
-        main = folder / "refs" / "main"
-        latest = main.read_text(errors="replace").strip() if main.is_file() else ""
-        snapshots = folder.glob("snapshots/*")
-        for snapshot in sorted(snapshots, key=lambda at: (at.name == latest, at.stat().st_mtime)):
-            files = [path for path in snapshot.rglob("*.gguf") if path.is_file()]
-            for model in _models(path.relative_to(snapshot).as_posix() for path in files):
-                found |= {shard: snapshot / shard for shard in shard_names(model)}
-    except OSError as error:
-        raise QdiffError(f"cannot read {folder}: {error.strerror}. Check HF_HOME.") from error
+    for snapshot in hub.snapshots(repo):
+        files = [path for path in snapshot.rglob("*.gguf") if path.is_file()]
+        for model in _models(path.relative_to(snapshot).as_posix() for path in files):
+            found |= {shard: snapshot / shard for shard in shard_names(model)}
     return found
-
-
-def _listed_files(repo: str) -> list[str] | None:
-    """The repository's files, or None if the hub does not answer."""
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        siblings = huggingface_hub.HfApi().model_info(repo, timeout=_HUB_TIMEOUT).siblings
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise _refusal(repo, error) from error
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code in (401, 403, 404):
-            raise _refusal(repo, error) from error
-        return None
-    except Exception:  # Its HTTP library, and so the errors of a network, change with its version.
-        return None
-    return [sibling.rfilename for sibling in siblings or ()]
-
-
-def _download(repo: str, filename: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(repo, filename, etag_timeout=_HUB_TIMEOUT))
-    except errors.RepositoryNotFoundError as error:
-        raise _refusal(repo, error) from error
-    except Exception as error:  # as above
-        reason = getattr(error, "strerror", None) or type(error).__name__
-        raise QdiffError(
-            f"downloading {filename!r} from {repo} failed ({reason}). "
-            "Check the network and the disk's free space, and run this again."
-        ) from error
-
-
-def _refusal(repo: str, error: Exception) -> QdiffError:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
-        return QdiffError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, and set HF_TOKEN."
-        )
-    return QdiffError(
-        f"Hugging Face shows no repository {repo}. Check the name; if it is private, set HF_TOKEN."
-    )
