@@ -32,7 +32,7 @@ def render(
     """The conversation, up to where the assistant's answer starts."""
     # OpenAI's API writes null where templates expect no key.
     turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
-    given = {"tools": None, "documents": None, "add_generation_prompt": True}
+    given: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
     given |= {**(variables or {}), "messages": turns}
     try:
         size = len(json.dumps(given))

@@ -27,7 +27,8 @@ _CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+# llama.cpp takes no space for part of a range, here or in DeepSeek's punctuation.
+_CJK = r"(?:(?!\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
 
 
 def _gpt4(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
@@ -41,8 +42,12 @@ def _by_case(digits: str, ending: str = "") -> str:
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-# The letters of scripts that have case, as DeepSeek's tokenizer lists them.
-_CASED = r"\p{Lu}\p{Ll}\p{Lt}"
+# DeepSeek lists the letters that have case, and leaves these out.
+_UNLISTED = (
+    r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab6d"
+    r"\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001dfff"
+)
+_CASED = rf"(?:(?![{_UNLISTED}])[\p{{Lu}}\p{{Ll}}\p{{Lt}}\u0295])"
 
 _DECLARED = {
     "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": Pretokenizer(
@@ -62,8 +67,8 @@ _DECLARED = {
     "deepseek-llm": Pretokenizer(
         (
             r"[\r\n]",
-            rf"\s?[{_CASED}]+",
-            r"\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
+            rf"\s?{_CASED}+",
+            r"\s?[!-/:-~！-／：-～‘-‟、。]+",
             r"\s+\Z",
             _CJK,
             r"\p{N}+",

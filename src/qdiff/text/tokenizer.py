@@ -29,9 +29,10 @@ class _Kind(enum.IntEnum):
 # Converters often mislabel these, so llama.cpp knows them by their text, and treats them as
 # control tokens. These end a turn:
 _ENDS = (
-    "</s> <eos> <EOT> _<EOT> [EOT] [EOS] <end_of_turn> <end_of_utterance> <|end|> <|endoftext|> "
-    "<|end_of_text|> <|eom_id|> <|eot_id|> <|im_end|> <｜end▁of▁sentence｜>"
-).split()
+    "</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<end_of_turn>", "<end_of_utterance>",
+    "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+)  # fmt: skip
 # These mark the parts of a code completion, unless the file has a key for the part:
 _INFILL = {
     ("fim_pre", "prefix"): "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE>",
@@ -167,7 +168,7 @@ class Tokenizer:
 
     @cached_property
     def _infill_ids(self) -> dict[str, int]:
-        found = {}
+        found: dict[str, int] = {}
         for keys, texts in _INFILL.items():
             for token in (*map(self._special_id, keys), *map(self._ids.get, texts.split())):
                 if token is not None:
@@ -192,20 +193,24 @@ class Tokenizer:
         return sorted(ids, key=lambda token: -len(self._tokens[token].encode()))
 
     def _cut_at_specials(self, text: str, special: bool) -> list[str | int]:
+        # Phi-3's markers swallow the spaces after them, which no key of GGUF's can say.
+        phi3 = re.search("phi-?3", self._file.text("general.name", "").lower())
         parts: list[str | int] = [text] if text else []
         for token in self._specials:
             marker = self._tokens[token]
             if marker not in text or not (special or self._kinds[token] == _Kind.USER_DEFINED):
                 continue
+            strips = phi3 and marker not in ("<unk>", "<s>", "<|endoftext|>")
             cut: list[str | int] = []
             for part in parts:
                 if isinstance(part, int):
                     cut.append(part)
                     continue
-                for between in part.split(marker):
-                    cut += [between, token] if between else [token]
-                cut.pop()
-            parts = cut
+                first, *rest = part.split(marker)
+                cut.append(first)
+                for after in rest:
+                    cut += [token, after.lstrip(" \t\n\v\f\r") if strips else after]
+            parts = [part for part in cut if part != ""]
         return parts
 
     @cached_property
