@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from qdiff.arrays import Floats
+from qdiff.arrays import Bytes, Floats
 from qdiff.engine.graph import Graph
+from qdiff.files.formats import Format
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,18 @@ class Segment:
     start: int  # The first token's position. What the cache holds from there on is overwritten.
     tokens: int
     wanted: int  # How many of the last tokens pass a `Last` node. It may be 0.
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Embeddings as the file holds them, for a back end that says `unpacks_inputs = True`.
+
+    They stand for `decode(data) * scale`, under `exact` flushed before and after the product.
+    """
+
+    format: Format
+    data: Bytes
+    scale: float
 
 
 class Program(Protocol):

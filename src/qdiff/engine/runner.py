@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.backends.interface import Backend, Program, Segment
+from qdiff.backends.interface import Backend, PackedRows, Program, Segment
 from qdiff.engine.architecture import read_architecture
 from qdiff.engine.builder import matmul_plan
 from qdiff.engine.forward import ForwardPass, angle_inputs
@@ -39,6 +39,7 @@ class Runner:
         self._angles = angle_inputs(self.architecture)
         self._embeddings = file.tensors["token_embd.weight"]
         self._looked_up = 0
+        self._packs = getattr(backend, "unpacks_inputs", False)
         self._samples = {t.format: t for t in file.tensors.values() if len(t.shape) == 2}.values()
         self._by_rules: dict[object, Graph] = {}
         self._by_counts: dict[tuple[int, int], Graph] = {}
@@ -67,25 +68,28 @@ class Runner:
     def new_cache(self, capacity: int) -> Any:
         return self.backend.new_cache(self.graph(), capacity)
 
-    def inputs(self, feeds: Sequence[Feed]) -> dict[str, Floats]:
+    def inputs(self, feeds: Sequence[Feed], packed: bool = False) -> dict[str, Any]:
         """The graph's inputs for one step. They are made here so that no back end has to."""
-        table = self._embeddings
-        ids = [token for feed in feeds for token in feed.ids]
-        embedded = table.format.decode(table.data[ids]).astype(self.dtype, copy=False)
-        self._looked_up += len(ids)
+        table, scale = self._embeddings, self.architecture.embedding_scale
+        rows = table.data[[token for feed in feeds for token in feed.ids]]
+        self._looked_up += len(rows)
         if self._looked_up >= RESIDENT_EMBEDDINGS:
             table.release(table.data)
             self._looked_up = 0
-        if self.architecture.embedding_scale != 1:
-            embedded = exact.flush(embedded) if self.setup.is_exact else embedded
-            embedded *= self.architecture.embedding_scale
-        inputs = {"embed": embedded}
+        inputs: dict[str, Any] = {}
+        if packed and table.format.is_tuned:
+            # Decoding a prompt's rows in NumPy can take as long as a GPU's whole step.
+            inputs["embed"] = PackedRows(table.format, rows, scale)
+        else:
+            embedded = self._flush(table.format.decode(rows).astype(self.dtype, copy=False))
+            inputs["embed"] = embedded if scale == 1 else self._flush(embedded * scale)
         for rotation, name in self._angles.items():
-            rows = [rotation.angles(feed.start, len(feed.ids)) for feed in feeds]
-            inputs[name] = np.concatenate(rows, dtype=self.dtype)
-        return (
-            {name: exact.flush(x) for name, x in inputs.items()} if self.setup.is_exact else inputs
-        )
+            angles = [rotation.angles(feed.start, len(feed.ids)) for feed in feeds]
+            inputs[name] = self._flush(np.concatenate(angles, dtype=self.dtype))
+        return inputs
+
+    def _flush(self, x: Floats) -> Floats:
+        return exact.flush(x) if self.setup.is_exact else x
 
     def call(
         self, feeds: Sequence[Feed], taps: tuple[str, ...] = ()
@@ -99,7 +103,7 @@ class Runner:
         for step in self._steps(feeds):
             parts = list(step.values())
             segments = [Segment(p.cache, p.start, len(p.ids), p.wanted) for p in parts]
-            values = program.run(self.inputs(parts), segments)
+            values = program.run(self.inputs(parts, self._packs), segments)
             if self.setup.is_exact and not np.isfinite(values["logits"]).all():
                 raise QdiffError(exact.NOT_FINITE)
             row = 0
