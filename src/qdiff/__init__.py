@@ -7,6 +7,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from qdiff.comparison.compare import compare as compare
+    from qdiff.comparison.demo import experiment as experiment
+    from qdiff.comparison.results import Comparison as Comparison
+    from qdiff.comparison.sensitivity import check as check
     from qdiff.engine.generation import Generation as Generation
     from qdiff.engine.generation import Step as Step
     from qdiff.engine.model import Model as Model
@@ -15,12 +19,17 @@ if TYPE_CHECKING:
     from qdiff.engine.sampling import Sampling as Sampling
     from qdiff.engine.session import Session as Session
     from qdiff.errors import QdiffError as QdiffError
+    from qdiff.files.sources import from_hub as from_hub
+    from qdiff.hardware import devices as devices
+    from qdiff.inspection.contents import inspect as inspect
     from qdiff.quality.measure import measure_quality as measure_quality
     from qdiff.quality.results import Quality as Quality
     from qdiff.runs import Run as Run
     from qdiff.runs import load_run as load_run
     from qdiff.runs import record as record
     from qdiff.runs import replay as replay
+    from qdiff.runs.verification import verify as verify
+    from qdiff.text.prompt import build_prompt as build_prompt
 
 __version__ = "0.1.0"
 
@@ -33,8 +42,17 @@ _HOMES = {
     "Sampling": "engine.sampling",
     "Session": "engine.session",
     "Step": "engine.generation",
+    "build_prompt": "text.prompt",
+    "from_hub": "files.sources",
     "load": "engine.model",
     "Run": "runs",
+    "compare": "comparison.compare",
+    "Comparison": "comparison.results",
+    "check": "comparison.sensitivity",
+    "experiment": "comparison.demo",
+    "devices": "hardware",
+    "inspect": "inspection.contents",
+    "verify": "runs.verification",
     "load_run": "runs",
     "record": "runs",
     "replay": "runs",

@@ -1,17 +1,21 @@
 """The options that commands share. Each `add_x` declares a group, and `x_of` reads it back."""
 
 import datetime
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from qdiff.cli.output import note
+from qdiff.cli import STATUS
+from qdiff.cli.output import note, progress_bars
 from qdiff.engine.architecture import read_architecture
 from qdiff.engine.sampling import Sampling
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model
 from qdiff.files.sources import from_hub
+from qdiff.runs.reading import load_tokens
+from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt, read_messages, read_text
 from qdiff.text.tokenizer import Tokenizer
 
@@ -45,7 +49,7 @@ def add_model(parser: ArgumentParser, many: bool = False) -> None:
 def models_of(args: Namespace) -> list[ModelFile]:
     if not args.model and not args.hf_repo:
         raise QdiffError("no model was given. Name one with -m FILE or -hf REPO[:QUANT].")
-    return [*map(_open, args.model), *(open_model(from_hub(name)) for name in args.hf_repo)]
+    return [*map(_open, args.model), *map(_download, args.hf_repo)]
 
 
 def model_of(args: Namespace) -> ModelFile:
@@ -57,11 +61,15 @@ def model_of(args: Namespace) -> ModelFile:
 def _open(name: str) -> ModelFile:
     if not name.startswith(DEMO_PREFIX):
         return open_model(name)
-    from qdiff.cli.output import progress_bars
     from qdiff.making.demo import demo_file
 
     with progress_bars() as progress:
         return open_model(demo_file(name.removeprefix(DEMO_PREFIX).upper(), progress))
+
+
+def _download(name: str) -> ModelFile:
+    with progress_bars() as progress:
+        return open_model(from_hub(name, progress))
 
 
 def add_machine(parser: ArgumentParser, context: bool = True) -> None:
@@ -133,6 +141,30 @@ def prompt_of(args: Namespace, file: ModelFile, tokenizer: Tokenizer | None = No
     return prompt
 
 
+def add_follow(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--follow", type=Path, metavar="RUNFILE", help="feed that run's tokens, and choose none"
+    )
+
+
+def followed_of(args: Namespace, file: ModelFile) -> Run | None:
+    if args.follow is None:
+        return None
+    if has_prompt(args):
+        raise QdiffError("--follow takes the prompt from its run file. Leave out the other prompt.")
+    # Only its tokens count, so it may be the run of another file with the same vocabulary.
+    return load_tokens(args.follow, file)
+
+
+def require_output(path: Path, file: ModelFile) -> None:
+    """Refuse a place that cannot be written before the work, and not after it."""
+    if path.exists() and any(path.samefile(shard) for shard in file.paths):
+        raise QdiffError(f"{path} is the model itself. Choose another name.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise QdiffError(f"cannot write {path}. Name a file in a folder that you may write to.")
+
+
 def _ids(text: str) -> list[int]:
     try:
         return [int(token) for token in text.strip("[]").replace(",", " ").split()]
@@ -147,8 +179,8 @@ def _date(text: str) -> datetime.date:
         raise ArgumentTypeError(f"{text!r} is not a date, such as 2025-01-31") from None
 
 
-def add_length(parser: ArgumentParser, default: int) -> None:
-    """`args.max_tokens`."""
+def add_length(parser: ArgumentParser, default: int | None, meaning: str = "") -> None:
+    """`args.max_tokens`. `meaning` describes a default of None."""
     parser.add_argument(
         "-n",
         "--n-predict",
@@ -156,7 +188,7 @@ def add_length(parser: ArgumentParser, default: int) -> None:
         type=positive,
         default=default,
         metavar="N",
-        help=f"the most tokens to generate (default: {default})",
+        help=f"the most tokens to generate (default: {meaning or default})",
     )
 
 
@@ -171,3 +203,13 @@ def add_sampling(parser: ArgumentParser) -> None:
 
 def sampling_of(args: Namespace) -> Sampling:
     return Sampling(args.temp, args.top_k, args.top_p, args.min_p, args.seed)
+
+
+def add_requirement(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--require", choices=["identical"], help="exit with status 1 on any difference"
+    )
+
+
+def status_of(args: Namespace, verdict: str) -> int:
+    return 1 if args.require not in (None, verdict) else STATUS[verdict]

@@ -31,19 +31,28 @@ def load_run(
     path: str | os.PathLike[str], model: str | os.PathLike[str] | ModelFile | None = None
 ) -> Run:
     """Read a run file. With `model`, refuse one that cannot be that model's."""
-    path = Path(path)
     file = model if model is None or isinstance(model, ModelFile) else open_model(model)
-    contents = read_container(path)
-    if contents is None:
-        run = replace(_read_foreign(path, file), path=path)
-    else:
-        try:
-            run = _from_contents(*contents, path)
-        except QdiffError as error:
-            raise type(error)(f"{path}: {error}") from None
+    run = _read(Path(path), file)
     if file is not None:
         check_run(run, file)
     return run
+
+
+def load_tokens(path: Path, file: ModelFile) -> Run:
+    """Read a run to follow. It may be of another file that has the same vocabulary."""
+    run = replace(_read(path, file), model_sha256=None, taps={})
+    check_run(run, file)
+    return run
+
+
+def _read(path: Path, file: ModelFile | None) -> Run:
+    contents = read_container(path)
+    if contents is None:
+        return replace(_read_foreign(path, file), path=path)
+    try:
+        return _from_contents(*contents, path)
+    except QdiffError as error:
+        raise type(error)(f"{path}: {error}") from None
 
 
 def _read_foreign(path: Path, file: ModelFile | None) -> Run:

@@ -7,29 +7,36 @@ import numpy as np
 
 from qdiff import __version__
 from qdiff.arrays import Floats, Integers
+from qdiff.engine.architecture import read_architecture
 from qdiff.engine.digest import run_digest, step_hash
 from qdiff.engine.generation import Step
 from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
 from qdiff.engine.sampling import Sampling
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt
+from qdiff.text.tokenizer import Tokenizer
 
 Source = str | Prompt | Iterable[int] | Run
 
 
-def as_prompt(model: Model, source: Source) -> Prompt:
-    """Text goes through the chat template, and ids stay as they are."""
+def as_prompt(
+    source: Source, file: ModelFile, tokenizer: Tokenizer, context: int | None = None
+) -> Prompt:
+    """Text goes through the chat template, ids stay as they are, and a run gives its own."""
+    architecture = read_architecture(file)
+    limits = architecture.vocabulary, context or architecture.context
     if isinstance(source, str):
-        source = build_prompt(model.file, model.tokenizer, text=source)
+        source = build_prompt(file, tokenizer, text=source)
     if isinstance(source, Prompt):
-        checked_ids(source.ids, model.vocabulary_size, model.context)
+        checked_ids(source.ids, *limits)
         return source
-    ids = source.prompt if isinstance(source, Run) else source
-    tokens = checked_ids(ids, model.vocabulary_size, model.context)
-    return Prompt(model.tokenizer.decode(tokens), tuple(tokens))
+    return Prompt(
+        "", tuple(checked_ids(source.prompt if isinstance(source, Run) else source, *limits))
+    )
 
 
 def record(
@@ -47,7 +54,7 @@ def record(
 
     Without `logits` the run is a receipt, and only one row is ever in memory.
     """
-    given = as_prompt(model, prompt)
+    given = as_prompt(prompt, model.file, model.tokenizer, model.context)
     if isinstance(prompt, Run):
         steps = _follow(model, prompt, sampling)
     elif max_tokens < 1:
@@ -74,7 +81,7 @@ def record(
         prompt_length=len(given.ids),
         batch_sizes=prompt.batch_sizes if isinstance(prompt, Run) else None,
         next_token=generated[-1],
-        prompt_text=given.text if isinstance(prompt, str | Prompt) and given.text else None,
+        prompt_text=given.text or None,
         text="".join(texts),
         engine=f"qdiff {__version__}",
         sampling=sampling,

@@ -41,9 +41,10 @@ def paragraph(*pieces: Cell) -> Text:
     return Text.assemble(*(printable(p) if isinstance(p, str) else p for p in pieces))
 
 
-def section(title: str, *body: RenderableType) -> Group:
+def section(title: Cell, *body: RenderableType) -> Group:
     """A heading, and its body indented under it."""
-    return Group(styled(title, "bold"), *(Padding(part, (0, 0, 0, 2)) for part in body))
+    heading = styled(title, "bold") if isinstance(title, str) else title
+    return Group(heading, *(Padding(part, (0, 0, 0, 2)) for part in body))
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[Cell]], align: str = "") -> Table:

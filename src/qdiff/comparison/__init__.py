@@ -1,0 +1,1 @@
+"""Where runs part ways, why, and what brings them together."""

@@ -1,0 +1,307 @@
+"""`qdiff compare`."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qdiff.comparison.causes import can_dequantize, dequantized, explain
+from qdiff.comparison.cures import try_cures
+from qdiff.comparison.distance import distance, first_difference, is_greedy, pair_of
+from qdiff.comparison.results import Comparison, Cure, Pair, Side
+from qdiff.comparison.trials import Trials, side_of
+from qdiff.diagnosis.results import PairDiagnosis
+from qdiff.engine.model import GREEDY
+from qdiff.engine.sampling import Sampling
+from qdiff.errors import QdiffError
+from qdiff.files.hub import Progress
+from qdiff.files.model_file import ModelFile, open_model
+from qdiff.hardware import real_gpu
+from qdiff.inspection.roundings import setup_notes
+from qdiff.numerics.setup import Setup
+from qdiff.runs.reading import check_run, load_run
+from qdiff.runs.recording import as_prompt
+from qdiff.runs.run import Run
+from qdiff.text.prompt import Prompt
+from qdiff.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from qdiff.diagnosis.judge import Judge
+
+Given = str | os.PathLike[str] | Setup | Run
+
+USUAL_SIDES = ("candle-cpu", "candle-metal")
+MAX_TOKENS = 20
+SEVERITY = ("identical", "expected", "inconclusive", "bug")
+
+
+def compare(
+    model: str | os.PathLike[str] | ModelFile,
+    sides: Sequence[Given] = (),
+    prompt: str | Prompt | Iterable[int] | Run | None = None,
+    max_tokens: int | None = None,
+    *,
+    sampling: Sampling = GREEDY,
+    reference: bool = True,
+    cures: bool = True,
+    threads: int | None = None,
+    context: int | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare setups, runs and run files on one prompt.
+
+    With no sides it compares candle's CPU and Metal, and a real GPU if there is one. One side is
+    compared with `reference`. The prompt and the length default to those of the first given run.
+    With a `Run` as the prompt, every setup follows that run's tokens.
+    """
+    file = model if isinstance(model, ModelFile) else open_model(model)
+    if isinstance(sides, str):
+        raise QdiffError(f"the sides are one string. Give a list, such as [{sides!r}, 'exact'].")
+    on_gpu, notes = ([], []) if sides else gpu_sides()
+    sides = sides or [*USUAL_SIDES, *on_gpu]
+    named = _named([*sides, "reference"] if len(sides) == 1 else sides, file)
+    given = [side for side in named.values() if isinstance(side, Run)]
+    trials = _trials(file, given, prompt, max_tokens, sampling, context)
+    trials.threads, trials.progress = threads, progress
+    return _Comparer(trials, named, notes).result(reference, cures)
+
+
+def gpu_sides() -> tuple[list[str], list[str]]:
+    """The sides that a real GPU adds, and a note on each GPU that could not."""
+    gpu, problems = real_gpu()
+    return [f"f32@{gpu}", "exact", f"exact@{gpu}"] if gpu else [], problems
+
+
+def _named(sides: Sequence[Given], file: ModelFile) -> dict[str, Setup | Run]:
+    named: dict[str, Setup | Run] = {}
+    seen: Counter[str] = Counter()
+    for side in sides:
+        resolved = _resolve(side, file)
+        name = resolved.name if isinstance(resolved, Run) else str(side)
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = resolved
+    return named
+
+
+def _resolve(side: Given, file: ModelFile) -> Setup | Run:
+    if isinstance(side, Run):
+        check_run(side, file)
+        return side
+    if isinstance(side, str | Setup):
+        try:
+            return Setup.parse(side)
+        except QdiffError:
+            assert isinstance(side, str)
+            if not (Path(side).suffix[1:2].isalpha() or os.sep in side or os.path.exists(side)):  # noqa: PTH110
+                raise
+    return load_run(side, file)
+
+
+def _trials(
+    file: ModelFile,
+    given: list[Run],
+    prompt: str | Prompt | Iterable[int] | Run | None,
+    max_tokens: int | None,
+    sampling: Sampling,
+    context: int | None,
+) -> Trials:
+    tokenizer, anchor, follows = Tokenizer(file), None, False
+    if isinstance(prompt, Run):
+        check_run(prompt, file)
+        anchor, follows = prompt, True
+    elif given:
+        anchor = given[0]
+    elif prompt is None:
+        raise QdiffError("no prompt was given. Use -p TEXT, -f FILE, --tokens or a run file.")
+    if prompt is None:
+        prompt = max((run.prompt for run in given), key=len)
+    start = as_prompt(prompt, file, tokenizer, context)
+
+    if anchor and not follows:
+        anchor = _with_prompt(anchor, start)
+        # A setup that chose for itself would fork at once from tokens that were forced or drawn.
+        drawn = not is_greedy(anchor) or (anchor.sampling or GREEDY).temperature > 0
+        follows = anchor.followed or (drawn and (sampling == GREEDY or anchor.sampling != sampling))
+    if max_tokens is None:
+        max_tokens = len(anchor.tokens) - len(anchor.prompt) + 1 if anchor else MAX_TOKENS
+    if anchor and anchor.prompt != list(start.ids):
+        anchor, follows = None, False
+    return Trials(
+        file,
+        tokenizer,
+        start,
+        max_tokens,
+        sampling,
+        context=context,
+        anchor=anchor,
+        follows=follows,
+    )
+
+
+def _with_prompt(run: Run, prompt: Prompt) -> Run:
+    """A run that does not say where its prompt ends takes the comparison's, if it starts so."""
+    count = len(prompt.ids)
+    if run.prompt_length is None and tuple(run.tokens[:count]) == prompt.ids:
+        return run if len(run.prompt) == count else replace(run, prompt_length=count)
+    return run
+
+
+class _Comparer:
+    def __init__(self, trials: Trials, named: dict[str, Setup | Run], notes: list[str]) -> None:
+        self.trials, self.tokenizer = trials, trials.tokenizer
+        self.notes = notes
+        sides = {
+            name: side_of(name, _with_prompt(run, trials.prompt), self.tokenizer)
+            for name, run in named.items()
+            if isinstance(run, Run)
+        }
+        for side in sides.values():
+            self._check_prompt(side)
+        setups = {name: setup for name, setup in named.items() if isinstance(setup, Setup)}
+        names = list(setups)
+        for index in trials.order(list(setups.values())):
+            sides[names[index]] = trials.run(names[index], setups[names[index]])
+        self.sides = {name: sides[name] for name in named}
+        self.notes += [note for s in setups.values() for note in setup_notes(s, trials.file)]
+
+    def result(self, reference: bool, cures: bool) -> Comparison:
+        trials = self.trials
+        sides = list(self.sides.values())
+        pairs = [pair_of(a, b, self.tokenizer) for a, b in itertools.combinations(sides, 2)]
+        twins = [
+            dequantized(setup, trials.file)
+            for pair in pairs
+            if not pair.identical
+            for setup in self._setups(pair)
+        ]
+        trials.prepare(twins)
+        if twins and not can_dequantize(trials.file):
+            self.notes.append(
+                "Float32 weights would take over half of this machine's memory, so f32 stood in "
+                "for the dequantized form."
+            )
+        judged = sorted(
+            ((pair, self._judge(pair)) for pair in pairs),
+            key=lambda item: (SEVERITY.index(item[1].verdict), item[0].distance.rms_diff or 0),
+            reverse=True,
+        )
+        # Of pairs about as wide as the widest, the first that was asked for is the one to explain.
+        worst = [item for item in judged if item[1].verdict == judged[0][1].verdict]
+        widest = worst[0][0].distance.rms_diff or 0
+        wide = [item for item in worst if not (item[0].distance.rms_diff or 0) < widest / 2]
+        focus, diagnosis = min(wide, key=lambda item: pairs.index(item[0]))
+        causes = (cause for _, found in [(focus, diagnosis), *wide] for cause in found.causes)
+        tried = self._cures(focus) if cures and diagnosis.verdict == "expected" else ()
+
+        truth = None
+        if reference and trials.anchor:
+            truth = self._reference()
+            sides = [replace(side, from_reference=distance(truth, side.shared)) for side in sides]
+        trials.unload()
+        anchored = (s.name for s in sides if trials.anchor and _same_tokens(s.run, trials.anchor))
+        return Comparison(
+            model=trials.file.path.name,
+            prompt=trials.prompt,
+            runs=tuple(sides),
+            pairs=tuple(pairs),
+            verdict=diagnosis.verdict,
+            causes=tuple(dict.fromkeys(causes)),
+            focus=focus,
+            diagnosis=diagnosis,
+            cures=tried,
+            shared_with=next(anchored, ""),
+            reference=truth,
+            notes=tuple(dict.fromkeys(self.notes)),
+        )
+
+    def _setups(self, pair: Pair) -> list[Setup]:
+        """Both setups, if both sides ran here."""
+        a, b = self.sides[pair.a].setup, self.sides[pair.b].setup
+        return [a, b] if a and b else []
+
+    def _judge(self, pair: Pair) -> PairDiagnosis:
+        a, b = self.sides[pair.a], self.sides[pair.b]
+        if a.run.prompt != b.run.prompt:
+            return self._tokenized_apart(a, b)
+        if pair.identical:
+            return PairDiagnosis("identical", (), "Every bit of the logits is the same.")
+        pinned = a.run.setup and a.run.setup.startswith("exact:") and a.run.setup.split("@")[0]
+        if pinned == (b.run.setup or "").split("@")[0] and pair.distance.max_abs_diff != 0:
+            at = first_difference(a.run.step_hashes, b.run.step_hashes)
+            if pair.distance.steps or (at is not None and at < (pair.fork or at + 1)):
+                return PairDiagnosis(
+                    "bug",
+                    (),
+                    f"Both sides say that they ran {pinned}, and so must have the same bits.",
+                    next_step="Check each with `qdiff verify`, and its device with `qdiff check`.",
+                )
+        if self._setups(pair) and (found := explain(a, b, self.trials)):
+            return found
+        self.trials.unload()
+        return self.judge.compare(a.run, b.run)
+
+    @cached_property
+    def judge(self) -> "Judge":
+        from qdiff.diagnosis.judge import Judge
+
+        return Judge(self.trials.file, threads=self.trials.threads, progress=self.trials.report)
+
+    def _check_prompt(self, side: Side) -> None:
+        """A run may have other ids for the prompt, which is a finding, but not another text."""
+        ids, own = self.trials.prompt.ids, side.run.prompt
+        texts = {
+            self.tokenizer.decode(t for t in tokens if t != self.tokenizer.bos).replace(
+                self.tokenizer.named_tokens.get("bos_token", ""), ""
+            )
+            for tokens in (ids, own)
+        }
+        if len({"".join(text.split()) for text in texts}) > 1:
+            at = first_difference(ids, own)
+            raise QdiffError(
+                f"{side.name} has another prompt, from position "
+                f"{min(len(ids), len(own)) if at is None else at} on. Compare runs of one prompt, "
+                "or check this one's with `qdiff diagnose -p`."
+            )
+
+    def _tokenized_apart(self, a: Side, b: Side) -> PairDiagnosis:
+        at = first_difference([*a.run.prompt, None], [*b.run.prompt, None]) or 0
+        reads = (
+            f"{side.name} has {side.run.prompt[at : at + 3]} there, "
+            f"{self.tokenizer.decode(side.run.prompt[at : at + 3])!r}."
+            for side in (a, b)
+        )
+        return PairDiagnosis(
+            "bug",
+            ("tokenization",),
+            f"The two read one prompt as different ids, from position {at} on.",
+            evidence=tuple(reads),
+            next_step="See the right ids with `qdiff inspect -p`.",
+        )
+
+    def _cures(self, focus: Pair) -> tuple[Cure, ...]:
+        if not (setups := self._setups(focus)):
+            return ()
+        gpu, problems = real_gpu()
+        self.notes += problems
+        if gpu:
+            try:
+                self.trials.get(Setup.parse(f"exact@{gpu}"))
+            except QdiffError as error:  # The model may not fit there.
+                self.notes.append(f"{gpu} is left out: {error}")
+                gpu = None
+        return try_cures(setups[0], setups[1], self.trials, gpu)
+
+    def _reference(self) -> Run:
+        for side in self.sides.values():
+            if side.setup and str(side.setup) == "reference":
+                return side.shared
+        self.trials.report("Running reference")
+        return self.trials.on_shared_tokens(self.trials.model(Setup.parse("reference")))
+
+
+def _same_tokens(a: Run, b: Run) -> bool:
+    return a.tokens.tolist() == b.tokens.tolist()

@@ -1,0 +1,136 @@
+"""Runs setups on one prompt, and feeds each of them one shared text as well."""
+
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from qdiff.backends import open_backend
+from qdiff.backends.interface import Backend
+from qdiff.comparison.distance import best_token
+from qdiff.comparison.results import Cost, Side
+from qdiff.engine.graph import MatMul
+from qdiff.engine.model import GREEDY, Model
+from qdiff.engine.runner import Runner
+from qdiff.engine.sampling import Sampling
+from qdiff.files.hub import Progress
+from qdiff.files.model_file import ModelFile
+from qdiff.numerics.setup import Setup
+from qdiff.runs.recording import record, replay, step_positions
+from qdiff.runs.run import Run
+from qdiff.text.prompt import Prompt
+from qdiff.text.tokenizer import Tokenizer
+
+
+def side_of(name: str, run: Run, tokenizer: Tokenizer) -> Side:
+    """A run with its text. If it does not say what its last row chose, that is the top token."""
+    generated = run.generated
+    ended = bool(generated) and generated[-1] in tokenizer.stop_ids
+    if not ended and (last := best_token(run, len(generated))) is not None:
+        generated = [*generated, last]
+    stream = tokenizer.stream()
+    pieces = [stream.push(token) for token in generated[:-1]]
+    for token in generated[-1:]:
+        pieces.append(("" if token in tokenizer.stop_ids else stream.push(token)) + stream.finish())
+    return Side(name, run, run, tuple(generated), tuple(pieces))
+
+
+@dataclass
+class Trials:
+    file: ModelFile
+    tokenizer: Tokenizer
+    prompt: Prompt
+    max_tokens: int
+    sampling: Sampling = GREEDY
+    threads: int | None = None
+    context: int | None = None
+    progress: Progress | None = None
+    anchor: Run | None = None  # Has the shared tokens. By default it is the first run made.
+    follows: bool = False  # Setups take the anchor's tokens, and choose none of their own.
+
+    _done: dict[str, Side] = field(default_factory=dict, init=False)
+    _backends: dict[object, Backend] = field(default_factory=dict, init=False)
+
+    def run(self, name: str, setup: Setup) -> Side:
+        self.report(f"Running {name}")
+        model, ticks = self.model(setup), []
+        generated = self.anchor.generated if self.anchor else []
+        run = record(
+            model,
+            self.anchor if self.follows and self.anchor else self.prompt,
+            self.max_tokens,
+            sampling=self.sampling,
+            ignore_eos=not self.tokenizer.stop_ids.isdisjoint(generated[:-1]),
+            hash_model=False,
+            on_step=lambda _: ticks.append(time.perf_counter()),
+        )
+        self.anchor = self.anchor or run
+        decoded = len(ticks) > 1 and not self.follows
+        nodes = model.runner.graph().nodes
+        cost = Cost(
+            statistics.median(np.diff(ticks).tolist()) if decoded else None,
+            sum(w.bytes for w in {n.op.weights for n in nodes if isinstance(n.op, MatMul)}),
+        )
+        shared = run if self._covers_anchor(run) else self.on_shared_tokens(model)
+        side = replace(side_of(name, run, self.tokenizer), shared=shared, setup=setup, cost=cost)
+        self._done.setdefault(str(setup), side)
+        return side
+
+    def get(self, setup: Setup) -> Side:
+        """The setup's side, which is run only if it has not been."""
+        done = self._done.get(str(setup))
+        return replace(done, name=str(setup)) if done else self.run(str(setup), setup)
+
+    def prepare(self, setups: Iterable[Setup]) -> None:
+        """`get` each, in the order that loads the weights least often."""
+        setups = list(setups)
+        for index in self.order(setups):
+            self.get(setups[index])
+
+    def order(self, setups: Sequence[Setup]) -> list[int]:
+        turns = [*self._backends, *map(_residence, setups)]
+        return sorted(range(len(setups)), key=lambda i: turns.index(_residence(setups[i])))
+
+    def model(self, setup: Setup) -> Model:
+        """Setups in a row that hold the weights alike share them. Only one copy is ever held."""
+        if _residence(setup) not in self._backends:
+            self.unload()
+            self._backends[_residence(setup)] = open_backend(setup, self.threads)
+        model = Model(Runner(self.file, setup, self._backends[_residence(setup)]), self.context)
+        model.tokenizer = self.tokenizer
+        return model
+
+    def unload(self) -> None:
+        self._backends.clear()
+
+    def on_shared_tokens(self, model: Model) -> Run:
+        assert self.anchor is not None
+        tokens, calls = self.anchor.tokens, np.array(self.anchor.calls)
+        fed = Run(tokens, prompt_length=len(self.anchor.prompt), batch_sizes=calls)
+        return replace(fed, logits=replay(model, fed, self._positions), positions=self._positions)
+
+    def report(self, label: str) -> None:
+        if self.progress:
+            self.progress(f"{self.file.path.name}: {label}", 0, 0)
+
+    @cached_property
+    def _positions(self) -> np.typing.NDArray[np.int64]:
+        assert self.anchor is not None
+        return np.union1d(self.anchor.row_positions, step_positions(self.anchor))
+
+    def _covers_anchor(self, run: Run) -> bool:
+        assert self.anchor is not None
+        return (
+            np.array_equal(run.tokens, self.anchor.tokens)
+            and np.array_equal(run.row_positions, self._positions)
+            and run.calls == self.anchor.calls
+        )
+
+
+def _residence(setup: Setup) -> tuple[object, ...]:
+    """Equal for setups that can share a back end. A GPU's is probed only if opened for `exact`."""
+    probed = setup.is_exact and setup.device != "cpu"
+    return setup.device, setup.form, setup.numerics.arithmetic == "float64", probed

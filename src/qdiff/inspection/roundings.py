@@ -1,0 +1,42 @@
+"""What a setup does with a file's matrices, without loading them."""
+
+from qdiff.engine.builder import matmul_plan
+from qdiff.files.model_file import ModelFile
+from qdiff.files.tensor import Tensor
+from qdiff.numerics.setup import Setup
+
+
+def matrices(file: ModelFile) -> list[Tensor]:
+    """Those that are multiplied. Embeddings are only looked up, unless they are the head too."""
+    looked_up = "token_embd.weight" if "output.weight" in file.tensors else None
+    return [t for t in file.tensors.values() if len(t.shape) > 1 and t.name != looked_up]
+
+
+def weight_bytes(file: ModelFile, setup: Setup) -> int:
+    return sum(matmul_plan(tensor, setup, 1)[0].bytes for tensor in matrices(file))
+
+
+def rounding_words(tensor: Tensor, setup: Setup, tokens: int) -> str:
+    """What is rounded in this matrix's product, in a call of this many tokens."""
+    weights, rule = matmul_plan(tensor, setup, tokens)
+    rounded = {
+        "activations": rule.activations and rule.activations.name,
+        "weights": "f16" if rule.weights != "none" else None,
+        "sums": "f16" if rule.half_total else None,
+    }
+    if setup.is_exact and weights.format != tensor.format:
+        rounded["weights"] = "int16"
+    return ", ".join(f"{kind} {what}" for what, kind in rounded.items() if kind) or "nothing"
+
+
+def setup_notes(setup: Setup, file: ModelFile) -> list[str]:
+    """What a user would not expect of this setup on this file."""
+    notes = []
+    if setup.switch:
+        notes.append(f"{setup.switch} is set, so {setup.numerics.name} runs as {setup}.")
+    if untuned := sorted({t.format.name for t in matrices(file) if not t.format.is_tuned}):
+        notes.append(
+            f"There are no tuned kernels for {', '.join(untuned)}. Such weights are converted at "
+            "load, which is slower and takes more memory."
+        )
+    return notes

@@ -1,0 +1,163 @@
+"""The report of `qdiff compare`."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from qdiff.comparison.distance import first_difference
+from qdiff.comparison.results import Comparison, Cost, Cure, Distance, Pair, Side
+from qdiff.reports.terminal import layout
+from qdiff.reports.terminal.layout import GOOD, NOTABLE, QUIET, Cell, paragraph, section, styled
+from qdiff.reports.terminal.text import counted, figure, listed, quoted, size
+
+FORK_MARK = "▸"
+CURES = {"dequantize": "dequantize both", "f32": "float activations", "exact": "exact"}
+
+
+def report(comparison: Comparison) -> Iterator[RenderableType]:
+    runs, prompt = comparison.runs, counted(len(comparison.prompt.ids), "token")
+    heading = paragraph(styled(comparison.model, "bold"), f", a prompt of {prompt}")
+    yield Group(heading, *(styled(note, NOTABLE) for note in comparison.notes), *_origins(runs))
+    yield section("Texts", texts(runs))
+    forks = [pair for pair in comparison.pairs if pair.fork]
+    if forks:
+        shown = comparison.focus if comparison.focus.fork else forks[0]
+        yield section(f"Fork at token {shown.fork}", candidates(shown))
+    yield _differences(comparison)
+    yield verdict(comparison)
+    if comparison.cures:
+        yield section("Cures", cures(comparison), _advice(comparison.cures))
+
+
+def _origins(runs: Sequence[Side]) -> Iterator[Text]:
+    if emulated := [side.name for side in runs if side.emulated]:
+        yield styled(f"Emulated: {listed(emulated)}.", QUIET)
+    for side in runs:
+        if side.setup is None and (engine := side.run.setup or side.run.engine):
+            yield styled(f"{side.name} is from {engine}.", QUIET)
+    if any(side.setup and side.run.followed for side in runs):
+        yield styled("The setups were fed a run's tokens, and chose none of their own.", QUIET)
+
+
+def texts(runs: Sequence[Side]) -> RenderableType:
+    """Each text once, beside the runs that wrote it, marked where it first leaves another."""
+    groups: dict[tuple[int, ...], list[Side]] = {}
+    for side in runs:
+        groups.setdefault(side.generated, []).append(side)
+    rows = []
+    for generated, sides in groups.items():
+        forks = {first_difference(generated, other) for other in groups}
+        text = Text()
+        for index, piece in enumerate(sides[0].pieces):
+            if index in forks:
+                text.append(FORK_MARK, f"bold {NOTABLE}")
+            parted = any(fork is not None and fork <= index for fork in forks)
+            text.append(styled(piece, NOTABLE if parted else ""))
+        names = Text("\n").join(styled(side.name, QUIET) for side in sides)
+        label = "all" if len(groups) == 1 and len(runs) > 2 else names
+        rows.append((label, text or styled("(no text)", QUIET)))
+    return layout.facts(rows)
+
+
+def candidates(pair: Pair) -> RenderableType:
+    rows = []
+    for name, own, other in zip(
+        (pair.a, pair.b), pair.candidates, pair.candidates[::-1], strict=True
+    ):
+        line = f"chose {quoted(own.piece)}"
+        if own.margin is not None:
+            where = "above" if own.margin >= 0 else "below"
+            line += f", {abs(own.margin):.3f} {where} {quoted(other.piece)} in its logits"
+        rows.append((name, line))
+    return layout.facts(rows)
+
+
+def _differences(comparison: Comparison) -> RenderableType:
+    rows = [
+        [f"{pair.a} vs {pair.b}", *_figures(pair.distance), str(pair.fork or "-")]
+        for pair in comparison.pairs
+    ]
+    against = {pair.a for pair in comparison.pairs if pair.b == "reference"}
+    rows += [
+        [f"{side.name} vs reference", *_figures(side.from_reference), ""]
+        for side in comparison.runs
+        if side.from_reference and side.name not in ("reference", *against)
+    ]
+    head = ["", "max abs diff,\nfirst step", "all\nsteps", "mean\nKL", "same\ntop", "fork"]
+    lines = ["reference is the file's true answer, in float64."] if comparison.reference else []
+    if any(pair.fork for pair in comparison.pairs):
+        reruns = any(side.setup for side in comparison.runs)
+        lines.append(
+            f"Past a fork, setups are fed the tokens of {comparison.shared_with}."
+            if reruns
+            else "Run files are compared up to their fork."
+        )
+    return section("Logits", layout.table(head, rows), styled(" ".join(lines), QUIET))
+
+
+def _figures(distance: Distance) -> list[str]:
+    kl, agreement = distance.mean_kl, distance.top1_agreement
+    return [
+        figure(distance.first_step_max_abs_diff),
+        figure(distance.max_abs_diff),
+        f"{kl:.1e}" if kl else figure(kl),
+        "-" if agreement is None else f"{round(agreement * distance.steps)}/{distance.steps}",
+    ]
+
+
+def verdict(comparison: Comparison) -> RenderableType:
+    diagnosis, focus = comparison.diagnosis, comparison.focus
+    title = styled(
+        comparison.verdict.capitalize(), f"bold {layout.VERDICT_STYLES[comparison.verdict]}"
+    )
+    if diagnosis.causes:
+        title.append(f": {', '.join(diagnosis.causes)}")
+    if len(comparison.pairs) > 1 and comparison.verdict != "identical":
+        title.append(styled(f" ({focus.a} vs {focus.b})", "not bold default"))
+    body: list[RenderableType] = [paragraph(diagnosis.summary)]
+    if diagnosis.evidence:
+        body.append(layout.bullets(diagnosis.evidence))
+    if diagnosis.next_step:
+        body.append(paragraph(f"Next: {diagnosis.next_step}"))
+    return section(title, *body)
+
+
+def cures(comparison: Comparison) -> RenderableType:
+    focus = comparison.focus
+    rows = [_cure("as they are", focus, [comparison.side(name) for name in (focus.a, focus.b)])]
+    rows += [_cure(CURES[cure.name], cure.pair, cure.sides) for cure in comparison.cures]
+    head = ["", "first step", "all steps", "text", "ms a token", "weights"]
+    return layout.table(head, rows)
+
+
+def _cure(label: str, pair: Pair, sides: Sequence[Side]) -> list[Cell]:
+    costs = [side.cost for side in sides if side.cost]
+    if pair.identical:
+        label = styled(label, GOOD)  # type: ignore[assignment]
+    return [
+        label,
+        figure(pair.distance.first_step_max_abs_diff),
+        figure(pair.distance.max_abs_diff),
+        f"forks at {pair.fork}" if pair.fork else "same",
+        " / ".join(map(milliseconds, costs)),
+        " / ".join(dict.fromkeys(size(cost.weight_bytes) for cost in costs)),
+    ]
+
+
+def milliseconds(cost: Cost) -> str:
+    return "-" if cost.seconds_per_token is None else f"{1000 * cost.seconds_per_token:.1f}"
+
+
+def _advice(tried: Sequence[Cure]) -> RenderableType:
+    lines = []
+    for cure in tried:
+        line = f"{CURES[cure.name]}: {cure.pair.a} vs {cure.pair.b}."
+        if cure.name == "dequantize" and cure.pair.a.startswith("candle-"):
+            line += " In candle, set CANDLE_DEQUANTIZE_ALL=1."
+        lines.append(styled(line, QUIET))
+    advice = (
+        "Where you cannot change the engines, test logits within a tolerance (qdiff.testing), "
+        "never text for equality, and judge quality against the unquantized model (qdiff quality)."
+    )
+    return Group(*lines, "", paragraph(advice))
