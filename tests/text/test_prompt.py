@@ -11,7 +11,7 @@ from qdiff.text.tokenizer import Tokenizer
 
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 HELLO = {"role": "user", "content": "Hello"}
-TEXT = "Größe 世界 🦙\nsecond line\n"
+TEXT = "Größe 世界 🦙\nsecond line\n\n"
 
 
 def build(template=TURNS, adds_bos=True, **options):
@@ -89,7 +89,7 @@ def test_a_prompt_that_makes_no_sense_is_named(options, cause):
         build(**options)
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
     [
@@ -104,7 +104,7 @@ def test_a_prompt_that_makes_no_sense_is_named(options, cause):
 def test_files_read_the_same_however_they_were_saved(mark, encoding, ending, tmp_path):
     path = tmp_path / "мой 文件.txt"
     path.write_bytes(mark + TEXT.replace("\n", ending).encode(encoding))
-    assert read_text(path) == TEXT
+    assert (read_text(path), read_text(path, whole=True)) == (TEXT[:-1], TEXT)
 
     messages = [{"role": "user", "content": TEXT}]
     written = json.dumps(messages, indent=1, ensure_ascii=False)

@@ -1,6 +1,7 @@
 """From what a user wrote to the ids that a model reads."""
 
 import datetime
+import io
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -114,8 +115,11 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A prompt file's text: UTF-8, UTF-16 or UTF-32, without a byte-order mark, CRLF as LF."""
+def read_text(path: str | os.PathLike[str], *, whole: bool = False) -> str:
+    """A file in UTF-8, UTF-16 or UTF-32, with no byte-order mark and every line end as LF.
+
+    Unless it is wanted `whole`, one final line end is dropped, as llama.cpp's `-f` drops it.
+    """
     try:
         data = Path(path).read_bytes()
         # The standard library's test for the three encodings. Nothing in it is about JSON.
@@ -127,7 +131,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
             f"{path} is not {error.encoding.upper()} text at byte {error.start + 1:,}. "
             "Save it as UTF-8."
         ) from None
-    return text.replace("\r\n", "\n")
+    text = io.StringIO(text, newline=None).read()
+    return text if whole else text.removesuffix("\n")
 
 
 def read_messages(path: str | os.PathLike[str]) -> list[Message]:
