@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from logging import ERROR
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def _asking(repo: str, action: str) -> Iterator[None]:
     from huggingface_hub import errors, logging
 
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)  # Its retries would print over the one line below.
+    logging.set_verbosity(ERROR)  # Its retries would print over the one line below.
     try:
         yield
     except errors.GatedRepoError as error:
