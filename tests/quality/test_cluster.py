@@ -61,7 +61,8 @@ def test_a_web_server_is_not_taken_for_a_cluster(quality_job):
             measure_quality(**quality_job, ray=f"127.0.0.1:{server.server_port}")
 
 
-@pytest.mark.parametrize("address", ["", "local", "127.0.0.1", "127.0.0.1:port"])
-def test_no_other_word_starts_a_cluster(quality_job, address):
+@pytest.mark.parametrize("address", ["", "local", "auto", "127.0.0.1", "127.0.0.1:port"])
+def test_no_other_word_starts_a_cluster(quality_job, address, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
     with pytest.raises(QdiffError, match="no Ray address"):
         measure_quality(**quality_job, ray=address)

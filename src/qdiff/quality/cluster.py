@@ -4,6 +4,7 @@ import functools
 import importlib
 import itertools
 import logging
+import os
 import socket
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ _HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """Join a running cluster, unless this process is in one already. None is ever started."""
+    if address == "auto":  # Ray would read this itself, and start a cluster if it said "local".
+        address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
         _knock(address)
     ray = _ray()
@@ -128,7 +131,7 @@ def _knock(address: str) -> None:
 def _unreachable(address: str, reason: str) -> QdiffError:
     return QdiffError(
         f"cannot reach a Ray cluster at {address}: {reason}. "
-        "Give the address that `ray start --head` printed, or drop --ray."
+        "Give the address of a running cluster's head node, or drop --ray."
     )
 
 
