@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from qdiff.runs import record as record
     from qdiff.runs import replay as replay
     from qdiff.runs.verification import verify as verify
+    from qdiff.speed.measure import bench as bench
     from qdiff.text.prompt import build_prompt as build_prompt
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ _HOMES = {
     "Sampling": "engine.sampling",
     "Session": "engine.session",
     "Step": "engine.generation",
+    "bench": "speed.measure",
     "build_prompt": "text.prompt",
     "from_hub": "files.sources",
     "load": "engine.model",

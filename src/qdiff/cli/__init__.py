@@ -29,6 +29,8 @@ COMMANDS = {
     "devices": "list the devices, and whether exact holds on each",
     "bench": "measure the speed",
 }
+TEXT_OPTIONS = {"-p": "--prompt", "-sys": "--system"}
+TEXT_OPTIONS |= {name: name for name in ("--prompt", "--system", "--text", "--tokens")}
 BAD_INPUT = 2
 STATUS = {"identical": 0, "expected": 0, "bug": 1, "inconclusive": 3}  # By verdict.
 
@@ -36,6 +38,17 @@ STATUS = {"identical": 0, "expected": 0, "bug": 1, "inconclusive": 3}  # By verd
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise QdiffError(f"{message}. See `{self.prog} --help`.")
+
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Unlike `parse_args`, take a text that starts with a dash, and a list in any place."""
+        joined: list[str] = []
+        for word in argv:
+            if joined and joined[-1] in TEXT_OPTIONS and word.startswith("-"):
+                joined[-1] = f"{TEXT_OPTIONS[joined[-1]]}={word}"
+            else:
+                joined.append(word)
+        has_list = any(not one.option_strings and one.nargs in ("*", "+") for one in self._actions)
+        return self.parse_intermixed_args(joined) if has_list else self.parse_args(joined)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,7 +90,7 @@ def _dispatch(argv: list[str]) -> int:
     parser = Parser(f"qdiff {name}", description=summary, allow_abbrev=False)
     command.declare(parser)
     _add_json(parser)
-    return command.main(parser.parse_intermixed_args(rest))
+    return command.main(parser.parse(rest))
 
 
 def _front_door() -> Parser:

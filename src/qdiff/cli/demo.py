@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from qdiff.cli import STATUS
-from qdiff.cli.output import print_json, progress_bars, show
+from qdiff.cli.output import note, print_json, progress_bars, show
 from qdiff.comparison.demo import Experiment, experiment
 from qdiff.reports.comparison import as_json, cure_as_json
 from qdiff.reports.terminal.demo import report
@@ -16,6 +16,8 @@ def main(args: Namespace) -> int:
         print_json({"experiments": [_as_json(one) for one in experiments]})
     else:
         show(*report(experiments))
+        note("")
+        note('Next, on a model of your own: qdiff compare -m FILE.gguf -p "Hello"')
     if not all(one.exact.pair.identical for one in experiments):
         return STATUS["bug"]
     return max(STATUS[one.comparison.verdict] for one in experiments)

@@ -134,7 +134,7 @@ def prompt_of(args: Namespace, file: ModelFile, tokenizer: Tokenizer | None = No
         raw=args.raw,
         bos=args.bos,
         date=args.date,
-        template=read_text(args.chat_template_file) if args.chat_template_file else None,
+        template=read_text(path, whole=True) if (path := args.chat_template_file) else None,
     )
     if not prompt.templated and not args.raw:
         note(f"{file.path.name} has no chat template, so the prompt goes in as it is.")

@@ -28,7 +28,10 @@ def show(*parts: "RenderableType") -> None:
     """Print a report, made of the pieces in `reports.terminal.layout`."""
     from qdiff.reports.terminal.layout import render
 
-    sys.stdout.write(render(*parts, colour=sys.stdout.isatty()))
+    page = render(*parts, colour=sys.stdout.isatty())
+    if not (sys.stdout.encoding or "utf").lower().startswith("utf"):
+        page = page.replace("─", "-").replace("▸", ">")
+    sys.stdout.write(page)
     sys.stdout.flush()
 
 

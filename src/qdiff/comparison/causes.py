@@ -44,10 +44,10 @@ def plain(setup: Setup) -> Setup:
 
 
 def dequantized(setup: Setup, file: ModelFile) -> Setup:
-    """The setup with float32 weights. Where those would not fit, `plain` does the same sums."""
-    if setup.device != "cpu" or setup.numerics.arithmetic == "float64" or not can_dequantize(file):
-        return plain(setup)
-    return Setup(plain(setup).numerics if setup.is_exact else setup.numerics, "deq")
+    """A preset with float32 weights. For the rest, `plain` does those sums in far less memory."""
+    if setup.form == "deq" and not setup.is_exact:
+        return setup
+    return Setup(setup.numerics, "deq") if setup.emulated and can_dequantize(file) else plain(setup)
 
 
 def can_dequantize(file: ModelFile) -> bool:
@@ -63,8 +63,9 @@ def explain(a: Side, b: Side, trials: Trials) -> PairDiagnosis | None:
     twins = [trials.get(dequantized(setup, file)) for setup in (a.setup, b.setup)]
     moves = [_move(side, side, twin, file) for side, twin in zip(sides, twins, strict=True)]
     before, left = distance(a.shared, b.shared), distance(twins[0].shared, twins[1].shared)
+    how = "dequantized" if a.setup.emulated or b.setup.emulated else "in floats"
     evidence = [
-        f"With both sides dequantized, the difference goes from {_first(before)} to {_first(left)}."
+        f"With both sides {how}, the difference goes from {_first(before)} to {_first(left)}."
     ]
     if not _is_float32_noise(left, a):
         ends = [trials.get(plain(setup)) for setup in (a.setup, b.setup)]

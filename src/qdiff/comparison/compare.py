@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qdiff.comparison.causes import can_dequantize, dequantized, explain
 from qdiff.comparison.cures import try_cures
 from qdiff.comparison.distance import distance, first_difference, is_greedy, pair_of
 from qdiff.comparison.results import Comparison, Cure, Pair, Side
 from qdiff.comparison.trials import Trials, side_of
+from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.engine.model import GREEDY
 from qdiff.engine.sampling import Sampling
@@ -28,9 +28,6 @@ from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from qdiff.diagnosis.judge import Judge
 
 Given = str | os.PathLike[str] | Setup | Run
 
@@ -179,7 +176,8 @@ class _Comparer:
             for setup in self._setups(pair)
         ]
         trials.prepare(twins)
-        if twins and not can_dequantize(trials.file):
+        presets = any(side.setup and side.setup.emulated for side in sides)
+        if twins and presets and not can_dequantize(trials.file):
             self.notes.append(
                 "Float32 weights would take over half of this machine's memory, so f32 stood in "
                 "for the dequantized form."
@@ -245,9 +243,7 @@ class _Comparer:
         return self.judge.compare(a.run, b.run)
 
     @cached_property
-    def judge(self) -> "Judge":
-        from qdiff.diagnosis.judge import Judge
-
+    def judge(self) -> Judge:
         return Judge(self.trials.file, threads=self.trials.threads, progress=self.trials.report)
 
     def _check_prompt(self, side: Side) -> None:

@@ -25,7 +25,7 @@ def report(comparison: Comparison) -> Iterator[RenderableType]:
         shown = comparison.focus if comparison.focus.fork else forks[0]
         yield section(f"Fork at token {shown.fork}", candidates(shown))
     yield _differences(comparison)
-    yield verdict(comparison)
+    yield _verdict(comparison)
     if comparison.cures:
         yield section("Cures", cures(comparison), _advice(comparison.cures))
 
@@ -41,11 +41,11 @@ def _origins(runs: Sequence[Side]) -> Iterator[Text]:
 
 
 def texts(runs: Sequence[Side]) -> RenderableType:
-    """Each text once, beside the runs that wrote it, marked where it first leaves another."""
+    """Each text once, under the runs that wrote it, marked where it first leaves another."""
     groups: dict[tuple[int, ...], list[Side]] = {}
     for side in runs:
         groups.setdefault(side.generated, []).append(side)
-    rows = []
+    blocks = []
     for generated, sides in groups.items():
         forks = {first_difference(generated, other) for other in groups}
         text = Text()
@@ -54,10 +54,9 @@ def texts(runs: Sequence[Side]) -> RenderableType:
                 text.append(FORK_MARK, f"bold {NOTABLE}")
             parted = any(fork is not None and fork <= index for fork in forks)
             text.append(styled(piece, NOTABLE if parted else ""))
-        names = Text("\n").join(styled(side.name, QUIET) for side in sides)
-        label = "all" if len(groups) == 1 and len(runs) > 2 else names
-        rows.append((label, text or styled("(no text)", QUIET)))
-    return layout.facts(rows)
+        names = styled(", ".join(side.name for side in sides), QUIET)
+        blocks.append(section(names, text or styled("(no text)", QUIET)))
+    return Group(*blocks)
 
 
 def candidates(pair: Pair) -> RenderableType:
@@ -106,15 +105,16 @@ def _figures(distance: Distance) -> list[str]:
     ]
 
 
-def verdict(comparison: Comparison) -> RenderableType:
-    diagnosis, focus = comparison.diagnosis, comparison.focus
-    title = styled(
-        comparison.verdict.capitalize(), f"bold {layout.VERDICT_STYLES[comparison.verdict]}"
-    )
-    if diagnosis.causes:
-        title.append(f": {', '.join(diagnosis.causes)}")
+def verdict_title(comparison: Comparison) -> Text:
+    causes = f": {', '.join(comparison.causes)}" if comparison.causes else ""
+    style = f"bold {layout.VERDICT_STYLES[comparison.verdict]}"
+    return styled(comparison.verdict.capitalize() + causes, style)
+
+
+def _verdict(comparison: Comparison) -> RenderableType:
+    diagnosis, focus, title = comparison.diagnosis, comparison.focus, verdict_title(comparison)
     if len(comparison.pairs) > 1 and comparison.verdict != "identical":
-        title.append(styled(f" ({focus.a} vs {focus.b})", "not bold default"))
+        title = paragraph(title, styled(f" ({focus.a} vs {focus.b})"))
     body: list[RenderableType] = [paragraph(diagnosis.summary)]
     if diagnosis.evidence:
         body.append(layout.bullets(diagnosis.evidence))
@@ -133,10 +133,8 @@ def cures(comparison: Comparison) -> RenderableType:
 
 def _cure(label: str, pair: Pair, sides: Sequence[Side]) -> list[Cell]:
     costs = [side.cost for side in sides if side.cost]
-    if pair.identical:
-        label = styled(label, GOOD)  # type: ignore[assignment]
     return [
-        label,
+        styled(label, GOOD if pair.identical else ""),
         figure(pair.distance.first_step_max_abs_diff),
         figure(pair.distance.max_abs_diff),
         f"forks at {pair.fork}" if pair.fork else "same",

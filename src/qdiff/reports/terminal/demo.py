@@ -12,39 +12,31 @@ from qdiff.reports.terminal.layout import GOOD, NOTABLE, Cell, paragraph, sectio
 from qdiff.reports.terminal.text import figure, quoted, size
 
 ROWS = (
-    (CPU, METAL, "the CPU's 8-bit activations"),
-    (CPU_DEQ, METAL, "Metal's f16 weights"),
-    (METAL, METAL_DEQ, "the same"),
-    (CPU_DEQ, METAL_DEQ, "the order of the sums"),
+    (CPU, METAL, "8-bit activations"),
+    (CPU_DEQ, METAL, "f16 weights"),
+    (METAL, METAL_DEQ, "f16 weights"),
+    (CPU_DEQ, METAL_DEQ, "the order of sums"),
 )
 
 
 def report(experiments: Sequence[Experiment]) -> Iterator[RenderableType]:
     last = experiments[-1].comparison
+    on_gpu = [side for side in last.runs if "@" in side.name]
     yield Group(
         styled("One model, one prompt, greedy decoding. Do a CPU and a GPU agree?", "bold"),
         paragraph(
             f"This is {NAME}, rounded as candle rounds it on a CPU and on Apple's Metal. Both are "
             "emulated on this CPU. +deq dequantizes the weights to float32 at load."
         ),
+        *(paragraph(f"{side.name} is real: {side.run.machine}.") for side in on_gpu[:1]),
         *(styled(note, NOTABLE) for note in last.notes),
     )
     for one in experiments:
         for tried in (*one.without_fork, one):
             yield _texts(tried, again=bool(one.without_fork) and tried is one)
     yield _differences(experiments)
-    yield parts.verdict(last)
+    yield section(parts.verdict_title(last), paragraph(last.diagnosis.summary))
     yield _cure(experiments)
-    yield section(
-        "Next",
-        layout.facts(
-            [
-                ("your own model", 'qdiff compare llamacpp-cpu llamacpp-metal -m FILE -p "Hello"'),
-                ("your own engine", "qdiff diagnose RUNFILE -m FILE"),
-                ("everything else", "qdiff --help"),
-            ]
-        ),
-    )
 
 
 def _texts(one: Experiment, again: bool) -> RenderableType:
@@ -64,7 +56,7 @@ def _differences(experiments: Sequence[Experiment]) -> RenderableType:
     switched = any(side.setup and side.setup.switch for side in comparisons[0].runs)
     pairs = [(a, b, "" if switched else shows) for a, b, shows in ROWS]
     for gpu in (name for name in names if name.startswith("f32@")):
-        pairs += [(CPU, gpu, "a real GPU, in floats"), ("f32", gpu, "the order of the sums")]
+        pairs += [(CPU, gpu, "8-bit activations"), ("f32", gpu, "the order of sums")]
     rows: list[list[Cell]] = [
         [
             f"{a} vs {b}",
@@ -80,7 +72,8 @@ def _differences(experiments: Sequence[Experiment]) -> RenderableType:
 def _cure(experiments: Sequence[Experiment]) -> RenderableType:
     comparisons, costed = [one.comparison for one in experiments], experiments[-1]
     rows = []
-    for name in CPU, METAL, CPU_DEQ, "f32", "exact":
+    on_gpu = [side.name for side in costed.comparison.runs if "@" in side.name]
+    for name in CPU, METAL, CPU_DEQ, "f32", "exact", *on_gpu:
         sides = [comparison.side(name) for comparison in comparisons]
         errors = (side.from_reference for side in sides)
         cost = sides[-1].cost
@@ -88,7 +81,7 @@ def _cure(experiments: Sequence[Experiment]) -> RenderableType:
         figures = [figure(error.first_step_max_abs_diff if error else None) for error in errors]
         rows.append([name, *figures, parts.milliseconds(cost), size(cost.weight_bytes)])
     head = [
-        "from the true answer\n(float64)",
+        "max abs diff from the\ntrue answer (float64)",
         *(one.quantization for one in experiments),
         f"ms a token,\n{costed.quantization}",
         f"weights,\n{costed.quantization}",
@@ -97,7 +90,7 @@ def _cure(experiments: Sequence[Experiment]) -> RenderableType:
         "The cure",
         paragraph(
             "Dequantizing shrinks the difference, for more memory and time. qdiff's exact sums "
-            "integers, so it keeps the weights packed and leaves no difference at all."
+            "integers, so it keeps the weights packed and gives the same bits on every device."
         ),
         "",
         layout.table(head, rows),
@@ -113,7 +106,4 @@ def _proof(experiments: Sequence[Experiment]) -> RenderableType:
         f"{figure(one.exact.pair.distance.max_abs_diff)} on {one.quantization}"
         for one in experiments
     )
-    sides = [(side.name, side.run.machine or "") for side in experiments[-1].exact.sides]
-    on_gpu = "@" in pairs[0].b
-    line = styled(f"{pairs[0].a} vs {pairs[0].b}, all steps: {figures}", style)
-    return Group(*([layout.facts(sides)] if on_gpu else []), line)
+    return styled(f"{pairs[0].a} vs {pairs[0].b}: {figures}", style)

@@ -1,0 +1,60 @@
+import pytest
+from support.command_line import qdiff as command
+
+import qdiff
+from qdiff import QdiffError, hardware
+from qdiff.backends import probe
+from qdiff.backends.cpu import CpuBackend, instruction_sets
+from qdiff.comparison import trials
+from qdiff.hardware import Device
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """gpu(**fields): the machine has one CUDA device, whose work the CPU's plain kernels do."""
+
+    def install(**fields):
+        def stand_in(setup, threads=None, isa=None):
+            return CpuBackend(1, isa if setup.device == "cpu" else "scalar")
+
+        listed = {"cuda": Device("cuda", "Stand-in", **fields), "webgpu": Device("webgpu", None)}
+        monkeypatch.setattr(hardware, "_gpus", lambda backend: (listed[backend],))
+        monkeypatch.setattr(hardware, "_probed", hardware._probed.__wrapped__)
+        monkeypatch.setattr(hardware, "open_backend", stand_in)
+        monkeypatch.setattr(trials, "open_backend", stand_in)
+
+    return install
+
+
+def test_every_instruction_set_is_probed_and_every_missing_device_explained():
+    found = qdiff.devices()
+    assert [(d.isa, d.exact) for d in found if d.device == "cpu"] == [
+        (isa, True) for isa in reversed(instruction_sets())
+    ]
+    assert {d.device for d in found} == {"cpu", "cuda", "webgpu"}
+    assert all(d.name or d.problem for d in found)
+
+
+def test_a_real_gpu_adds_its_rows_and_ends_with_exact(gpu, seeded):
+    gpu()
+    found = qdiff.compare(seeded(), prompt="hi", max_tokens=3, threads=1)
+    assert [side.name for side in found.runs][2:] == ["f32@cuda", "exact", "exact@cuda"]
+    for last in found.pairs[-1], found.cures[-1].pair:
+        assert (last.a, last.b, last.identical) == ("exact", "exact@cuda", True)
+
+
+def test_a_software_adapter_is_no_gpu(gpu):
+    gpu(software=True)
+    assert hardware.real_gpu() == (None, [])
+
+
+def test_a_gpu_that_fails_the_probe_is_left_out_aloud(gpu, seeded, monkeypatch):
+    def fail(backend):
+        raise QdiffError("it failed the probe.")
+
+    gpu()
+    monkeypatch.setattr(probe, "require_exact", fail)
+    found = qdiff.compare(seeded(), prompt="hi", max_tokens=3, threads=1)
+    assert len(found.runs) == 2
+    assert found.notes == ("cuda is left out: it failed the probe.",)
+    assert "cuda Stand-in fails" in command("devices").words
