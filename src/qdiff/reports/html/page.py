@@ -1,4 +1,4 @@
-"""The shell of every page, and its building blocks. A `str` is always text; only `Markup` is HTML."""
+"""The shell of every page, and its parts. A `str` is always text; only `Markup` is HTML."""
 
 import os
 import re
