@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from qdiff.comparison.demo import experiment as experiment
     from qdiff.comparison.results import Comparison as Comparison
     from qdiff.comparison.sensitivity import check as check
+    from qdiff.diagnosis.judge import Judge as Judge
+    from qdiff.diagnosis.judge import diagnose as diagnose
+    from qdiff.diagnosis.reproducer import save_reproducer as save_reproducer
+    from qdiff.diagnosis.results import Diagnosis as Diagnosis
     from qdiff.engine.generation import Generation as Generation
     from qdiff.engine.generation import Step as Step
     from qdiff.engine.model import Model as Model
@@ -35,6 +39,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Diagnosis": "diagnosis.results",
+    "Judge": "diagnosis.judge",
+    "diagnose": "diagnosis.judge",
+    "save_reproducer": "diagnosis.reproducer",
     "Generation": "engine.generation",
     "Model": "engine.model",
     "QMatMul": "engine.qmatmul",

@@ -1,0 +1,74 @@
+"""`qdiff diagnose`: is this output expected or a bug, and where."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
+
+from qdiff.cli import STATUS, options
+from qdiff.cli.output import note, print_json, progress_bars, show
+from qdiff.diagnosis.judge import Judge
+from qdiff.diagnosis.prompts import Meant
+from qdiff.diagnosis.reproducer import save_reproducer
+from qdiff.diagnosis.roundings import HONEST_CAUSES
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+from qdiff.reports.terminal.diagnosis import as_json, report
+from qdiff.runs import load_run
+from qdiff.text.prompt import read_text
+
+
+def declare(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("what the engine gave").add_mutually_exclusive_group()
+    group.add_argument(
+        "run", nargs="?", type=Path, metavar="RUNFILE", help="a run file, or a server's response"
+    )
+    group.add_argument("--text", help="in place of a run file: the text that came out")
+    group.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
+    options.add_model(parser)
+    options.add_prompt(parser)
+    parser.add_argument(
+        "--greedy",
+        action=BooleanOptionalAction,
+        help="whether the engine was meant to choose its tokens greedily (default: inferred)",
+    )
+    parser.add_argument(
+        "--allow",
+        action="append",
+        choices=HONEST_CAUSES,
+        metavar="CAUSE",
+        help=f"call any other rounding a bug; may be repeated ({', '.join(HONEST_CAUSES)})",
+    )
+    parser.add_argument(
+        "--reproducer", type=Path, metavar="FILE", help="save the failing operation and its inputs"
+    )
+    options.add_machine(parser, context=False)
+
+
+def main(args: Namespace) -> int:
+    text = read_text(args.text_file) if args.text_file else args.text
+    if args.run is None and text is None:
+        raise QdiffError("nothing to diagnose. Give a run file, or -p PROMPT with --text OUTPUT.")
+    file = options.model_of(args)
+    run = load_run(args.run, file) if args.run else None
+    meant = _meant(args, file) if run is None or options.has_prompt(args) else None
+    with progress_bars() as progress:
+        judge = Judge(file, threads=args.threads, allow=args.allow, progress=progress)
+        if run is None:
+            assert meant is not None
+            diagnosis = judge.diagnose_text(meant, text, greedy=args.greedy)
+        else:
+            diagnosis = judge.diagnose(run, prompt=meant, greedy=args.greedy)
+
+    if args.json:
+        print_json(as_json(diagnosis))
+    else:
+        show(*report(diagnosis))
+    if args.reproducer and diagnosis.reproducer:
+        save_reproducer(diagnosis.reproducer, args.reproducer)
+        note(f"Saved {diagnosis.reproducer.tap} with its inputs in {args.reproducer}.")
+    elif args.reproducer:
+        note("No tapped operation failed, so no reproducer was saved.")
+    return STATUS[diagnosis.verdict]
+
+
+def _meant(args: Namespace, file: ModelFile) -> Meant:
+    return Meant(options.prompt_of(args, file), read_text(args.file) if args.file else args.prompt)

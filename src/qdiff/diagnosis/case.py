@@ -1,0 +1,36 @@
+"""One run, with all that is known about it and all that it may be judged by."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from qdiff.diagnosis.executor import Call, Executor
+from qdiff.diagnosis.faults import Fault
+from qdiff.diagnosis.prompts import Meant
+from qdiff.diagnosis.roundings import HonestRounding
+from qdiff.diagnosis.trial import Trials
+from qdiff.runs import Run
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    model: Executor
+    run: Run
+    meant: Meant | None
+    greedy: bool | None  # Whether the engine was to choose greedily. None if nobody said.
+    roundings: tuple[HonestRounding, ...]
+    faults: tuple[Fault, ...]
+    allowed: frozenset[str]  # The honest causes that the user accepts.
+    trials: Trials
+    tokens_seen: bool = True  # Or the prompt's are only what the engine should have read.
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        run = self.run
+        sizes, positions = run.calls, run.row_positions
+        if run.batch_sizes is None and run.prompt_length is None and len(run.prompt) == 1:
+            sizes = [len(run.tokens)]  # Logits for every position nearly always come from one call.
+        ends = np.cumsum(sizes)
+        wanted = np.diff(np.searchsorted(positions, ends), prepend=0) if not run.taps else sizes
+        return tuple(zip(sizes, map(int, wanted), strict=True))

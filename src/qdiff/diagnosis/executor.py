@@ -1,0 +1,132 @@
+"""Runs plans: natively, but for the operations that a plan computes in NumPy."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.backends import open_backend
+from qdiff.backends.interface import Program, Segment
+from qdiff.diagnosis.plan import Plan
+from qdiff.engine.forward import angle_inputs
+from qdiff.engine.graph import Graph, Input, Node
+from qdiff.engine.runner import Feed, Runner
+from qdiff.files.model_file import ModelFile
+from qdiff.numerics import exact
+from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.rules import Numerics
+from qdiff.numerics.setup import Setup
+from qdiff.text.tokenizer import Tokenizer
+
+F32 = NUMERICS["f32"]
+REFERENCE = NUMERICS["reference"]
+
+Call = tuple[int, int]  # The tokens of one of an engine's calls, and how many got logits.
+
+
+class Executor:
+    """One model under any numerics. All of them share one copy of the weights."""
+
+    def __init__(self, file: ModelFile, threads: int | None = None) -> None:
+        self.file = file
+        self._backend = open_backend(Setup(F32), threads)
+        self._runners: dict[Numerics, Runner] = {}
+        self.architecture = self.runner(F32).architecture
+        self.graph = self.runner(F32).graph()
+        self._rotations = {name: r for r, name in angle_inputs(self.architecture).items()}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.file)
+
+    def runner(self, numerics: Numerics) -> Runner:
+        if numerics not in self._runners:
+            setup = Setup(numerics)
+            backend = open_backend(setup) if numerics == REFERENCE else self._backend
+            self._runners[numerics] = Runner(self.file, setup, backend)
+        return self._runners[numerics]
+
+    def logits(self, numerics: Numerics, tokens: Sequence[int], first: int) -> Iterator[Floats]:
+        """The whole vocabulary's logits from position `first` on, a few rows at a time."""
+        runner = self.runner(numerics)
+        feed = Feed(runner.new_cache(len(tokens)), 0, tokens, len(tokens) - first)
+        return (values["logits"] for _, values in runner.call([feed]))
+
+    def graphs(self, numerics: Numerics, calls: Sequence[Call]) -> tuple[tuple[Graph, int], ...]:
+        """The graph and the tokens of each run of calls that round alike."""
+        runner = self.runner(numerics)
+        alike = groupby(calls, lambda call: runner.graph(call[0], max(call[1], 1)))
+        return tuple((graph, sum(tokens for tokens, _ in group)) for graph, group in alike)
+
+    def run(
+        self,
+        numerics: Numerics,
+        calls: Sequence[Call],
+        change: Callable[[Plan], Plan],
+        tokens: Sequence[int],
+        inputs: Mapping[str, Floats] | None = None,
+    ) -> dict[str, Floats]:
+        """The changed pass's outputs for every token. `inputs` have a row for each token."""
+        runner = self.runner(numerics)
+        graphs = self.graphs(numerics, calls)
+        plans = [change(Plan(graph).for_all_tokens()) for graph, _ in graphs]
+        counts, extra = [count for _, count in graphs], len(plans[0].prefix)
+        counts[0] += extra
+        tokens = [*plans[0].prefix, *tokens]
+
+        cache, memory = runner.new_cache(len(tokens)), {}  # type: ignore[var-annotated]
+        steps, start = [], 0
+        for plan, count in zip(plans, counts, strict=True):
+            stages, end = list(_stages(plan, runner)), start + count
+            while start < end:
+                size = min(end - start, runner.backend.step_tokens)
+                feed = Feed(cache, start, tokens[start : start + size], size)
+                values = self._inputs(runner, plan, feed, inputs or {})
+                for stage, names in stages:
+                    if isinstance(stage, Node):
+                        segment = Segment(memory, start, size, size)
+                        with np.errstate(all="ignore"):
+                            y = plan.functions[stage.name](segment, *map(values.get, names))
+                        values[stage.name] = np.ascontiguousarray(y, runner.dtype)
+                    else:
+                        read = {name: values[name] for name in names}
+                        values |= stage.run(read, [Segment(cache, start, size, size)])
+                steps.append({name: values[name] for name in plan.graph.outputs})
+                start += size
+        return {name: np.vstack([step[name] for step in steps])[extra:] for name in steps[0]}
+
+    def _inputs(
+        self, runner: Runner, plan: Plan, feed: Feed, given: Mapping[str, Floats]
+    ) -> dict[str, Floats]:
+        values, count = {}, len(feed.ids)
+        for node in plan.graph.nodes:
+            if isinstance(node.op, Input):
+                source = node.name.partition("~")[0]
+                if node.name in given:
+                    x = given[node.name][feed.start : feed.start + count]
+                elif source in self._rotations:
+                    x = plan.angles(self._rotations[source], feed.start, count)
+                else:
+                    x = runner.inputs([feed])[source]
+                x = np.ascontiguousarray(x, runner.dtype)
+                values[node.name] = exact.flush(x) if runner.setup.is_exact else x
+        return values
+
+
+def _stages(plan: Plan, runner: Runner) -> Iterator[tuple[Program | Node, Sequence[str]]]:
+    """The plan as programs and NumPy nodes, in order, each with the names that it reads."""
+    graph = plan.graph
+    working = [(i, node) for i, node in enumerate(graph.nodes) if not isinstance(node.op, Input)]
+    for in_numpy, group in groupby(working, lambda item: item[1].name in plan.functions):
+        indices, nodes = zip(*group, strict=True)
+        if in_numpy:
+            yield from ((node, node.inputs) for node in nodes)
+            continue
+        made = {node.name for node in nodes}
+        read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
+        inputs = [replace(graph.named[name], op=Input(), inputs=()) for name in read]
+        kept = tuple(node.name for node in nodes if graph.last_use[node.name] > indices[-1])
+        yield runner.backend.compile(Graph((*inputs, *nodes), kept, graph.arithmetic)), read

@@ -1,0 +1,249 @@
+"""The catalogue of bugs. Each is one declaration: a cause, its variants for a model, its cure."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from qdiff.diagnosis import defects, prompts, sampler
+from qdiff.diagnosis.executor import Executor
+from qdiff.diagnosis.plan import Change, Plan
+from qdiff.engine.graph import Attention, MatMul, Norm, Rope
+from qdiff.engine.rotation import Rotation
+from qdiff.files.formats import Groups
+from qdiff.files.tensor import Tensor
+from qdiff.numerics.rounding import BFLOAT, HALF
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a bug's variants may depend on."""
+
+    model: Executor
+    tokens: int
+    onset: int | None = None  # The position from which the run's error is much larger.
+
+
+@dataclass(frozen=True)
+class Dial:
+    """A number that an engine can have wrong by any amount. The search finds the amount."""
+
+    true: float
+    words: str  # With a place for the number.
+    change: Callable[[float, Plan], Plan]
+    logarithmic: bool = True
+
+    def at(self, value: float, subtle: bool = False) -> "Variant":
+        value = float(f"{value:.3g}")
+        number = f"{value:,.0f}" if value >= 100 else f"{value:g}"
+        return Variant(self.words.format(number), partial(self.change, value), subtle, self, value)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to have a bug. Variants are the same if their words are."""
+
+    words: str
+    change: Change = field(compare=False)
+    # It may hide under honest noise, and so is tried even where the error's size is honest.
+    subtle: bool = field(default=False, compare=False)
+    dial: Dial | None = field(default=None, compare=False)
+    value: float = field(default=math.nan, compare=False)
+    # It rounds, so an emulation shares only the systematic part of the engine's error.
+    rough: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    cure: str
+    variants: Callable[[Scene], Iterable[Variant]]
+
+
+FAULTS: dict[str, Fault] = {}
+
+
+def fault(cause: str, cure: str) -> Callable[[Callable[[Scene], Iterable[Variant]]], Fault]:
+    return lambda variants: FAULTS.setdefault(cause, Fault(cause, cure, variants))
+
+
+def _attention(words: str, **defect: object) -> Variant:
+    function = partial(defects.attention, **defect)  # type: ignore[arg-type]
+    return Variant(words, lambda plan: plan.compute(Attention, function))
+
+
+def _rotations(scene: Scene) -> list[Rotation]:
+    """The rotations in use. The one for the whole context is first."""
+    layers = sorted(scene.model.architecture.layers, key=lambda layer: layer.window is not None)
+    return list(dict.fromkeys(layer.rotation for layer in layers))
+
+
+@fault("norm-epsilon", "Read the epsilon from the file's `attention.layer_norm_rms_epsilon`.")
+def norm_epsilon(scene: Scene) -> Iterator[Variant]:
+    true = scene.model.architecture.epsilon
+    dial = Dial(
+        true,
+        f"an epsilon of {{}} for the file's {true:.3g}",
+        lambda value, plan: plan.alter(Norm, lambda op: replace(op, epsilon=value)),
+        logarithmic=False,
+    )
+    yield from (dial.at(true * 10, subtle=True), dial.at(true / 10, subtle=True))
+    yield dial.at(true * 100)
+
+
+@fault("rope-base", "Read the base from the file's `rope.freq_base`, and pass no flag for it.")
+def rope_base(scene: Scene) -> Iterator[Variant]:
+    main, *others = _rotations(scene)
+    dial = Dial(
+        main.base,
+        f"a rotation base of {{}} for the file's {main.base:,.0f}",
+        lambda value, plan: plan.rotate(
+            lambda r: replace(r, base=value) if r.base == main.base else r
+        ),
+    )
+    yield from (dial.at(main.base / 2, subtle=True), dial.at(main.base * 2, subtle=True))
+    yield from map(dial.at, (main.base / 10, main.base * 10, 1e4, 5e5, 1e6))
+    for base in {rotation.base for rotation in (main, *others)} if others else ():
+        words = f"one rotation base of {base:,.0f} for sliding and full layers alike"
+        yield Variant(words, partial(Plan.rotate, alter=partial(replace, base=base)), subtle=True)
+
+
+@fault("rope-scaling", "Apply `rope_freqs.weight` and the `rope.scaling` keys, and no other scale.")
+def rope_scaling(scene: Scene) -> Iterator[Variant]:
+    main = _rotations(scene)[0]
+    if main != Rotation(main.head_size, main.base):
+        yield Variant(
+            "the file's scaling of rotations ignored",
+            lambda plan: plan.rotate(lambda r: Rotation(r.head_size, r.base)),
+            subtle=True,
+        )
+    if main.yarn:
+        yield Variant(
+            "linear scaling for YaRN", lambda plan: plan.rotate(partial(replace, yarn=None))
+        )
+    dial = Dial(
+        1.0,
+        "positions scaled by {}",
+        lambda value, plan: plan.rotate(lambda r: replace(r, stretch=r.stretch / value)),
+    )
+    yield from map(dial.at, (0.5, 0.25, 0.125, 0.8, 1.25, 2))
+
+
+@fault("softmax-precision", "Keep the softmax's sum in float32.")
+def softmax_precision(scene: Scene) -> Iterator[Variant]:
+    for rounding, name in ((BFLOAT, "BF16"), (HALF, "f16")):
+        for whole, words in ((False, "softmax's sum kept in"), (True, "softmax in")):
+            softmax = partial(defects.narrow_softmax, rounding=rounding, whole=whole)
+            variant = _attention(f"the {words} {name}", softmax=softmax)
+            yield replace(variant, subtle=not whole, rough=True)
+
+
+@fault("attention-mask", "A query must see itself and all earlier keys within the file's window.")
+def attention_mask(scene: Scene) -> Iterator[Variant]:
+    def window(size: int | None, plan: Plan) -> Plan:
+        return plan.alter(
+            Attention, lambda op: replace(op, window=size) if op.window == true else op
+        )
+
+    yield _attention("a mask that shows each query the next token", youngest=-1)
+    yield _attention("a mask that hides each query's own token", youngest=1)
+    yield _attention("no causal mask", youngest=-scene.tokens)
+    true = scene.model.architecture.layers[0].window
+    if true and true < scene.tokens:
+        yield Variant("the sliding window ignored", partial(window, None), subtle=True)
+        yield Variant(
+            "a sliding window in every layer",
+            lambda plan: plan.alter(Attention, lambda op: replace(op, window=true)),
+        )
+    # A window's first effect is at the position that equals its size.
+    onsets = [scene.onset, scene.onset - 1] if scene.onset else []
+    for size in ([true - 1, true + 1] if true else []) + onsets:
+        if size > 0 and size != true and min(size, true or size) < scene.tokens:
+            words = f"a sliding window of {size} for the file's {true or 'none'}"
+            yield Variant(words, partial(window, size), subtle=bool(true))
+
+
+@fault("rope-pairing", "A llama GGUF rotates neighbours; Qwen and Gemma rotate halves.")
+def rope_pairing(scene: Scene) -> Iterator[Variant]:
+    true = scene.model.architecture.family.pairing
+    wrong = "halves" if true == "neighbours" else "neighbours"
+    yield Variant(
+        f"{wrong} rotated where {true} were meant",
+        lambda plan: plan.alter(Rope, lambda op: Rope(op.head_size, wrong)),  # type: ignore[arg-type]
+    )
+    if true == "neighbours":
+        yield Variant(
+            "neighbours rotated after Q and K were permuted for halves",
+            lambda plan: plan.compute(Rope, defects.twice_permuted_rope),
+        )
+
+
+@fault("head-mapping", "Query head h reads key/value head h // (heads / kv_heads).")
+def head_mapping(scene: Scene) -> Iterator[Variant]:
+    if any(1 < layer.kv_heads < layer.heads for layer in scene.model.architecture.layers):
+        yield _attention("query heads tiled over key/value heads, not grouped", tiled=True)
+
+
+@fault("overflow", "Keep operands, sums and the squares of norms in float32 or BF16.")
+def overflow(scene: Scene) -> Iterator[Variant]:
+    for summed, words in ((False, "squares"), (True, "sum of squares")):
+        function = partial(defects.overflowing_norm, summed=summed)
+        yield Variant(
+            f"f16 overflowing in the norms' {words}",
+            partial(Plan.compute, kind=Norm, function=function),
+        )
+
+
+@fault(prompts.CAUSE, prompts.CURE)
+def tokenization(scene: Scene) -> Iterator[Variant]:
+    """Tokens that the run shows are checked apart. This is for one that it does not show."""
+    bos = scene.model.file.integer("tokenizer.ggml.bos_token_id", -1)
+    if 0 <= bos < scene.model.architecture.vocabulary:
+        yield Variant("a BOS fed before the run's tokens", partial(replace, prefix=(bos,)))
+
+
+@fault(sampler.CAUSE, sampler.CURE)
+def sampling(scene: Scene) -> Iterator[Variant]:
+    """The choice of tokens is checked apart. This is for logits that were saved after a sampler."""
+
+    def cool(temperature: float, plan: Plan) -> Plan:
+        norm = plan.graph.named.get("output_norm")
+        if norm is None or not isinstance(norm.op, Norm):
+            return plan
+        weight = Tensor.from_floats("cooled", norm.op.weight.floats() / temperature)
+        return plan.alter(Norm, lambda op: replace(op, weight=weight) if op == norm.op else op)
+
+    yield Dial(1.0, "logits divided by a temperature of {}", cool).at(0.8)
+
+
+NIBBLE_RUNS = {"Q4_0": 16, "Q4_1": 16, "Q5_0": 16, "Q5_1": 16, "IQ4_NL": 16, "IQ4_XS": 16}
+NIBBLE_RUNS |= {"Q4_K": 32, "Q5_K": 32, "Q6_K": 64}
+ZERO_POINTS = {"Q4_0": 8, "Q5_0": 16, "Q3_K": 4, "Q6_K": 32}
+
+
+def _misreadings(name: str) -> Iterator[tuple[str, Callable[[Groups], Groups]]]:
+    if run := NIBBLE_RUNS.get(name):
+        yield "nibbles read as neighbours", partial(defects.interleave_nibbles, run=run)
+        yield "nibbles swapped", partial(defects.swap_nibbles, run=run)
+    if zero := ZERO_POINTS.get(name):
+        yield "zero point left out", partial(defects.shift_codes, by=zero)
+        yield "zero point off by one", partial(defects.shift_codes, by=1)
+    if name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"):
+        yield "minimums left out", partial(defects.scale_minimums, by=0)
+        yield "minimums with the wrong sign", partial(defects.scale_minimums, by=-1)
+    if name == "Q8_0":
+        yield "bytes read as unsigned", defects.unsigned_codes
+        yield "bytes off by one", partial(defects.shift_codes, by=1)
+
+
+@fault("block-decoding", "Compare one decoded block with `gguf.quants.dequantize`.")
+def block_decoding(scene: Scene) -> Iterator[Variant]:
+    def misread(name: str, function: Callable[..., object], plan: Plan) -> Plan:
+        return plan.compute(MatMul, function, lambda op: op.weights.tensor.format.name == name)  # type: ignore[arg-type]
+
+    matrices = [node.op for node in scene.model.graph.nodes if isinstance(node.op, MatMul)]
+    for name, _ in Counter(op.weights.tensor.format.name for op in matrices).most_common():
+        for words, misreading in _misreadings(name):
+            function = partial(defects.misread_matmul, misread=misreading)
+            yield Variant(f"{name}'s {words}", partial(misread, name, function))

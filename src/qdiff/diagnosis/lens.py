@@ -1,0 +1,108 @@
+"""Which logits are compared, and how their errors are weighed."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qdiff.arrays import Floats, Integers
+from qdiff.diagnosis.executor import Executor
+from qdiff.diagnosis.plan import Plan
+from qdiff.engine.graph import MatMul, Node, Norm
+from qdiff.files.tensor import Tensor
+
+# A row of logits is a linear image of one hidden vector, so a sample tells as much as all of it.
+SAMPLE = 1024
+RIDGE = 0.1  # Of the median variance: no direction is stretched much more than a typical one.
+
+
+@dataclass(frozen=True, eq=False)
+class Error:
+    """A difference between two sets of logits."""
+
+    values: Floats  # [rows, ids], each row less its mean.
+    # The same in axes along which honest noise is about equal and independent. A few directions
+    # hold most of the logits' noise, and would hide a small bug that shows in all the others.
+    white: Floats
+
+    def __add__(self, other: "Error") -> "Error":
+        return Error(self.values + other.values, self.white + other.white)
+
+    def __sub__(self, other: "Error") -> "Error":
+        return Error(self.values - other.values, self.white - other.white)
+
+
+class Lens:
+    """Looks at `ids` after each of `positions`. `ids` is one row for all, or a row for each."""
+
+    def __init__(self, model: Executor, positions: Integers, ids: Integers) -> None:
+        self.positions, self.ids, self._known = positions, ids, ids >= 0
+        self.counts = np.broadcast_to(self._known.sum(1), positions.shape)
+        self.columns, inverse = np.unique(np.maximum(ids, 0), return_inverse=True)
+        self._places = inverse.reshape(ids.shape)
+
+        head, norm = model.graph.named["logits"].op, model.graph.named["output_norm"].op
+        assert isinstance(head, MatMul)
+        assert isinstance(norm, Norm)
+        whole = head.weights.tensor
+        shape = len(self.columns), whole.columns
+        self._head = Tensor(whole.name, whole.format, shape, whole.data[self.columns])
+        self._bias = head.bias and Tensor.from_floats("bias", head.bias.floats()[self.columns])
+        self._whitening = self._whiten(self._head.floats() * norm.weight.floats())
+
+    def narrow(self, plan: Plan) -> Plan:
+        """The plan with a head that computes only the ids in view."""
+
+        def cut(node: Node) -> list[Node]:
+            if node.name.partition("~")[0] != "logits":
+                return [node]
+            op = node.op
+            if isinstance(op, MatMul):
+                op = replace(op, weights=replace(op.weights, tensor=self._head), bias=self._bias)
+            return [replace(node, op=op, width=len(self.columns))]
+
+        return plan.rewrite(cut)
+
+    def pick(self, narrowed: Floats) -> Floats:
+        """[rows, ids] from a narrowed plan's logits."""
+        return np.take_along_axis(narrowed[self.positions], self._places, 1)
+
+    def select(self, logits: Floats) -> Floats:
+        """[rows, ids] from rows over the whole vocabulary."""
+        return np.take_along_axis(logits, np.maximum(self.ids, 0), 1)
+
+    def error(self, difference: Floats) -> Error:
+        known = np.where(self._known, difference, 0)
+        centred = known - known.sum(1, keepdims=True) / self.counts[:, None]
+        values = np.where(self._known, centred, 0).astype(np.float32)
+        if len(self._whitening) == 1:
+            return Error(values, values @ self._whitening[0])
+        return Error(values, np.einsum("ri,rij->rj", values, self._whitening))
+
+    def sizes(self, error: Error) -> Floats:
+        """Each row's RMS."""
+        return np.sqrt(np.square(error.values, dtype=np.float64).sum(1) / (self.counts - 1))
+
+    def size(self, error: Error) -> float:
+        return float(np.sqrt(np.square(self.sizes(error)).mean()))
+
+    @property
+    def freedom(self) -> float:
+        """The independent numbers in a row."""
+        return float(min(self._whitening.shape[2], self.counts.mean() - 1))
+
+    def _whiten(self, head: Floats) -> Floats:
+        found = []
+        for places, known in zip(self._places, self._known, strict=True):
+            rows = (head[places] - head[places[known]].mean(0)) * known[:, None]
+            variances, axes = np.linalg.eigh((rows @ rows.T).astype(np.float64))
+            rank = min(head.shape[1], len(places) - 1)
+            variances, axes = np.maximum(variances[-rank:], 0), axes[:, -rank:]
+            typical = np.median(variances[-(known.sum() - 1) :]) or 1.0
+            found.append(axes / np.sqrt(variances / typical + RIDGE))
+        return np.array(found, np.float32)
+
+
+def sample_ids(usable: Integers) -> Integers:
+    """One row of ids, the same for every run that has the same `usable` ones."""
+    chosen = np.random.default_rng(0).permutation(usable)[:SAMPLE]
+    return np.sort(chosen)[None]

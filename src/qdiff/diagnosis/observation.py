@@ -1,0 +1,126 @@
+"""A run's rows of logits or top log-probabilities, set beside the right ones."""
+
+from functools import cached_property
+
+import numpy as np
+
+from qdiff.arrays import Array, Floats, Integers
+from qdiff.diagnosis import sampler
+from qdiff.diagnosis.case import Case
+from qdiff.diagnosis.lens import sample_ids
+from qdiff.diagnosis.results import Basis
+from qdiff.diagnosis.sampler import Picks
+from qdiff.runs import Run
+
+TOP = 64  # The most entries of a row that are used, where a run has only the best.
+FORBIDDEN = -1e4  # Engines forbid a token with a logit at or below this, often minus infinity.
+STRAY = 15.0  # Times the row's median error. The largest of 10^7 honest errors is about 9 times.
+
+
+def has_rows(run: Run) -> bool:
+    """One log-probability in a row says nothing, as the rest of the row may shift it."""
+    if run.logits is not None:
+        return True
+    return run.top_ids is not None and bool((_usable(run).sum(1) > 1).any())
+
+
+def broken_rows(run: Run) -> Integers:
+    """The positions whose rows hold NaN or plus infinity, or no finite value at all."""
+    rows = run.top_logprobs if run.logits is None else run.logits
+    if rows is None:
+        return np.empty(0, np.int64)
+    if run.logits is None and run.top_ids is not None:
+        filled = (run.top_ids >= 0).any(1, keepdims=True)
+        rows = np.where(run.top_ids >= 0, rows, np.where(filled, -np.inf, 0))
+    return run.row_positions[~np.isfinite(rows.max(1))]
+
+
+def _usable(run: Run) -> Array:
+    assert run.top_ids is not None
+    assert run.top_logprobs is not None
+    # Servers give the logarithm of a float32 probability, which is coarse where that is subnormal.
+    return (run.top_ids >= 0) & (run.top_logprobs > -85)
+
+
+class Observation:
+    def __init__(self, case: Case) -> None:
+        self.case, run = case, case.run
+        self.full: Floats | None = run.logits
+        self.basis: Basis = "logits"
+        positions = run.row_positions
+        if run.logits is not None and (open_ids := run.logits.min(0) > FORBIDDEN).mean() > 0.5:
+            self._open_ids = open_ids
+            ids = sample_ids(np.flatnonzero(open_ids))
+            self.values = run.logits[:, ids[0]]
+        else:
+            ids, self.values = self._tops(run)
+            kept = (ids >= 0).sum(1) > 1
+            ids, self.values, positions = ids[kept], self.values[kept], positions[kept]
+            self.full, self.basis = None, "top-logprobs"
+        self.truth = case.trials.truth(run.tokens.tolist(), positions)
+        self.trial = case.trials.trial(self.truth, ids)
+        self.lens = self.trial.lens
+        self.error = self.lens.error(self.values - self.trial.baseline)
+
+    @staticmethod
+    def _tops(run: Run) -> tuple[Integers, Floats]:
+        if run.logits is not None:  # A sampler has already cut off the tail.
+            ids = np.broadcast_to(np.arange(run.logits.shape[1]), run.logits.shape)
+            values, usable = run.logits, run.logits > FORBIDDEN
+        else:
+            assert run.top_ids is not None
+            assert run.top_logprobs is not None
+            ids, values, usable = run.top_ids, run.top_logprobs, _usable(run)
+        order = np.argsort(np.where(usable, -values, np.inf), axis=1, kind="stable")[:, :TOP]
+        ids, values, usable = (np.take_along_axis(x, order, 1) for x in (ids, values, usable))
+        return np.where(usable, ids, -1), np.where(usable, values, 0)
+
+    def _row(self, index: int, truth: Floats) -> tuple[Integers, Floats]:
+        """A row's ids and their errors, less the median error."""
+        if self.full is None:
+            known = self.lens.ids[index] >= 0
+            ids, values = self.lens.ids[index][known], self.values[index][known]
+        else:
+            ids = np.flatnonzero(self._open_ids)
+            values = self.full[index][ids]
+        errors = values - truth[index][ids]
+        return ids, errors - np.median(errors[:: len(errors) // 2048 + 1])
+
+    def distance(self, truth: Floats) -> tuple[float, float]:
+        """The RMS and the largest error, over every logit that the run has."""
+        rows = (self._row(index, truth)[1].astype(np.float64) for index in range(len(truth)))
+        pairs = [(row.var(ddof=1), np.abs(row - row.mean()).max()) for row in rows]
+        return float(np.sqrt(np.mean([p[0] for p in pairs]))), float(max(p[1] for p in pairs))
+
+    def strays(self, floors: Floats) -> list[tuple[int, int]]:
+        """The position and id of each logit that is far more wrong than the rest of its row."""
+        found = []
+        for index, position in enumerate(self.lens.positions.tolist()):
+            ids, errors = self._row(index, self.truth.logits)
+            sizes = np.abs(errors)
+            typical = max(np.median(sizes[:: len(sizes) // 2048 + 1]), floors[index])
+            found += [(position, token) for token in ids[sizes > STRAY * typical].tolist()]
+        return found
+
+    @cached_property
+    def _followed_rows(self) -> Array:
+        """The rows that have a known token after them."""
+        return self.lens.positions + 1 < len(self._history)
+
+    @cached_property
+    def _history(self) -> list[int]:
+        return self.case.run.prompt + self.case.run.generated
+
+    def true_picks(self) -> Picks:
+        count = int(self._followed_rows.sum())
+        return sampler.picks(self._history, self.lens.positions[:count], self.truth.logits[:count])
+
+    def own_picks(self) -> tuple[Picks, slice]:
+        """The generated tokens among the run's own logits, and the rows that they came from."""
+        first = int(np.searchsorted(self.lens.positions, len(self.case.run.prompt) - 1))
+        rows = slice(first, int(self._followed_rows.sum()))
+        positions = self.lens.positions[rows]
+        if self.full is not None:
+            return sampler.picks(self._history, positions, self.full[rows]), rows
+        picks = sampler.top_picks(self._history, positions, self.lens.ids[rows], self.values[rows])
+        return picks, rows

@@ -1,0 +1,206 @@
+"""Which of an engine's tapped operations are healthy, and how each of those rounds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.diagnosis.executor import F32, Call
+from qdiff.diagnosis.faults import Fault, Scene, Variant
+from qdiff.diagnosis.plan import Plan
+from qdiff.diagnosis.replay import Replay, stretch
+from qdiff.diagnosis.results import Operation
+from qdiff.diagnosis.roundings import (
+    ACTIVATIONS,
+    CACHE,
+    FLOAT32,
+    HALF_PRECISION,
+    ORDER,
+    HonestRounding,
+)
+from qdiff.diagnosis.search import Search, correlation, dot, row_dots
+from qdiff.diagnosis.spread import narrowest_float, onset
+from qdiff.engine.graph import Attention, MatMul, Quantize, Round
+from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
+
+# Relative errors that float32 gives: in a few steps, and in a long sum taken in any order.
+STEP_TOLERANCE, SUM_TOLERANCE = 2e-6, 1e-5
+PRECISIONS = {HALF: 2.0**-12, BFLOAT: 2.0**-9}  # The typical relative error of a rounding.
+# Narrow floats round each step inside an operation too: above all, attention's scores.
+NARROW_SLACK, ATTENTION_SLACK = 4.0, 16.0
+RESEMBLANCE = 0.3  # The correlation with a rounding that shows it, though the bits differ.
+
+
+def rms(x: Floats) -> float:
+    size = math.sqrt(dot(x, x) / x.size)
+    return size if math.isfinite(size) else math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """How one operation rounds."""
+
+    words: str
+    causes: tuple[str, ...]
+    left: float  # The error that this does not account for.
+    matched: bool = False  # To float32's own precision.
+    effect: Floats | None = None
+
+
+class Examination:
+    def __init__(
+        self, replay: Replay, roundings: Iterable[HonestRounding], calls: Sequence[Call]
+    ) -> None:
+        self.replay, self._calls = replay, calls
+        self.own = {tap: replay.own(tap) for tap in replay.observed}
+        self.sizes = {tap: rms(own) for tap, own in self.own.items()}
+        self.fits: dict[str, Fit] = {}
+        self.nearest = dict(self.sizes)
+        self.largest = dict.fromkeys(self.own, 0.0)  # Of the common roundings' effects.
+
+        order = replay.effects(FLOAT32.numerics, FLOAT32.change, self.own)
+        self._tolerances = {tap: max(self._floor(tap), 8 * rms(order[tap])) for tap in self.own}
+        for tap, size in self.sizes.items():
+            if size <= self._tolerances[tap]:
+                self.fits[tap] = Fit("float32", (ORDER,), size, matched=True)
+        for rounding in roundings:
+            if rounding is not FLOAT32:
+                self._try(rounding)
+        self._allow_narrow_floats()
+        self._allow_chaos()
+
+    def operations(self, condemned: Iterable[str] = ()) -> tuple[Operation, ...]:
+        inherited, found = self.replay.inherited(), []
+        fits = {tap: fit for tap, fit in self.fits.items() if tap not in set(condemned)}
+        for tap, size in self.sizes.items():
+            layer, op = split_tap(tap)
+            left, words = (
+                (fits[tap].left, fits[tap].words) if tap in fits else (self.nearest[tap], None)
+            )
+            found.append(Operation(tap, layer, op, size, rms(inherited[tap]), left, words))
+        return tuple(found)
+
+    def search(self, tap: str, faults: Iterable[Fault], thorough: bool) -> Search:
+        """Try bugs on one operation, after taking away the rounding that it is seen to use."""
+        error, fit = self.own[tap], self.fits.get(tap)
+        error = error if fit is None or fit.effect is None else error - fit.effect
+
+        effects: dict[Variant, Floats | None] = {}
+
+        def direction(variant: Variant) -> Floats | None:
+            if variant not in effects:
+                effects[variant] = self._effect(tap, variant)
+            return effects[variant]
+
+        # The numbers of a row of attention come from a few scores, and are far from independent.
+        search = Search(error, direction, error.shape[1] / 16)
+        scene = Scene(self.replay.model, len(self.replay.run.tokens), onset(self.row_errors(tap)))
+        (search.try_all if thorough else search.try_subtle)(faults, scene)
+        return search
+
+    def row_errors(self, tap: str) -> Floats:
+        return np.sqrt(row_dots(self.own[tap], self.own[tap]) / self.own[tap].shape[1])
+
+    def siblings(self, tap: str) -> list[str]:
+        """The same operation in the other layers."""
+        return [
+            other for other in self.own if other != tap and split_tap(other)[1] == split_tap(tap)[1]
+        ]
+
+    def _effect(self, tap: str, variant: Variant) -> Floats | None:
+        if variant.change(self.replay.plan).prefix:
+            return None
+        effect = self.replay.effects(F32, variant.change, [tap])[tap]
+        return effect if self._floor(tap) / 2 < rms(effect) < math.inf else None
+
+    def _floor(self, tap: str) -> float:
+        sums = sum(isinstance(node.op, MatMul | Attention) for node in self.replay.nodes(tap))
+        return SUM_TOLERANCE * math.sqrt(sums) if sums else STEP_TOLERANCE
+
+    def _is_open(self, tap: str, rounding: HonestRounding) -> bool:
+        """Whether to try another rounding. A rare one costs too much on a long stretch."""
+        if (fit := self.fits.get(tap)) is None:
+            return math.isfinite(self.sizes[tap])
+        return not fit.matched and (rounding.common or len(self.replay.nodes(tap)) == 1)
+
+    def _try(self, rounding: HonestRounding) -> None:
+        taps = [tap for tap in self.own if self._is_open(tap, rounding)]
+        if not taps:
+            return
+        graph = self.replay.model.graphs(rounding.numerics, self._calls)[0][0]
+        plan = rounding.change(Plan(graph).for_all_tokens())
+        for tap, effect in self.replay.effects(rounding.numerics, rounding.change, taps).items():
+            own, size = self.own[tap], rms(effect)
+            if not self._tolerances[tap] < size < math.inf:
+                continue
+            left = rms(own - effect)
+            self.nearest[tap] = min(self.nearest[tap], left)
+            self.largest[tap] = max(self.largest[tap], size * rounding.common)
+            matched = left <= self._tolerances[tap]
+            alike = 1 / 3 < self.sizes[tap] / size < 2 and correlation(own, effect) > RESEMBLANCE
+            if (matched or alike) and (tap not in self.fits or left < 0.9 * self.fits[tap].left):
+                words, causes = _describe(plan, tap, self.replay.given) or (
+                    rounding.name,
+                    rounding.causes,
+                )
+                words = words if matched else f"about {words}"
+                self.fits[tap] = Fit(words, causes, left, matched, effect)
+
+    def _allow_narrow_floats(self) -> None:
+        """Operations in f16 or BF16 round in more places than can be guessed. Bound them."""
+        for narrow, precision in PRECISIONS.items():
+            taps = [tap for tap in self.own if tap not in self.fits and self._may_be(narrow, tap)]
+            for tap, shaken in self.replay.sensitivities(taps, precision).items():
+                slack = ATTENTION_SLACK if self.replay.attentions(tap) else NARROW_SLACK
+                if self.sizes[tap] <= slack * math.hypot(rms(shaken), precision):
+                    words = f"{narrow.name} arithmetic"
+                    self.fits[tap] = Fit(words, (HALF_PRECISION,), self.nearest[tap])
+
+    def _may_be(self, narrow: FloatRounding, tap: str) -> bool:
+        observed = self.replay.observed
+        if any(
+            narrowest_float(observed[x]) == narrow for x in (tap, *self.replay.stretches[tap][1])
+        ):
+            return True
+        # Flash attention and tensor cores sum in f16 unseen, but then they do so in every layer.
+        plain = [self.fits[other].matched for other in self.siblings(tap) if other in self.fits]
+        sums = any(isinstance(node.op, MatMul | Attention) for node in self.replay.nodes(tap))
+        return narrow == HALF and sums and sum(plain) <= len(self.siblings(tap)) / 2
+
+    def _allow_chaos(self) -> None:
+        """Over several layers one flipped rounding grows into a fresh draw of the noise."""
+        for tap, size in self.sizes.items():
+            is_long = self.replay.attentions(tap) > 1
+            if tap not in self.fits and is_long and size <= 2 * self.largest[tap]:
+                self.fits[tap] = Fit("a mixture, over several layers", (), self.nearest[tap])
+
+
+def split_tap(tap: str) -> tuple[int | None, str]:
+    if not tap.startswith("blk."):
+        return None, tap
+    _, layer, op = tap.split(".", 2)
+    return int(layer), op
+
+
+def _describe(plan: Plan, tap: str, taps: Iterable[str]) -> tuple[str, tuple[str, ...]] | None:
+    """The roundings on the way to a tap, in words, and their causes."""
+    found: dict[str, str] = {}
+    for node in stretch(plan, tap, set(taps))[0]:
+        match op := node.op:
+            case Round(BlockRounding(name=name)) if "~keys" in node.name or "~values" in node.name:
+                found[f"a {name} cache"] = CACHE
+            case Quantize(rounding) | Round(BlockRounding() as rounding):
+                found[f"{rounding.name} activations"] = ACTIVATIONS
+            case Round(rounding):
+                found[f"{rounding.name} activations"] = HALF_PRECISION
+            case Attention(cache="f16"):
+                found["an f16 cache"] = HALF_PRECISION
+            case MatMul():
+                found |= {"f16 weights": HALF_PRECISION} if op.weight_rounding != "none" else {}
+                found |= {"f16 sums": HALF_PRECISION} if op.half_total else {}
+    causes = tuple(
+        cause for cause in (ACTIVATIONS, CACHE, HALF_PRECISION) if cause in found.values()
+    )
+    return (", ".join(found), causes) if found else None

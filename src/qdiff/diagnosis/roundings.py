@@ -1,0 +1,188 @@
+"""The honest roundings: differences that are no bug. One declaration each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.diagnosis.executor import F32
+from qdiff.diagnosis.plan import Change, Plan, unchanged
+from qdiff.engine.graph import Attention, MatMul, Node, Op, Quantize, Round
+from qdiff.engine.rotation import Rotation
+from qdiff.engine.weights import Weights
+from qdiff.files.formats import IQ4_LEVELS
+from qdiff.files.tensor import Tensor
+from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.rounding import (
+    BFLOAT,
+    HALF,
+    INT16,
+    Q4_0,
+    Q8_0,
+    BlockRounding,
+    FloatRounding,
+    Rounding,
+)
+from qdiff.numerics.rules import MatMulRule, Numerics
+
+ACTIVATIONS = "activation-quantization"
+HALF_PRECISION = "half-precision"
+CACHE = "cache-quantization"
+ORDER = "summation-order"
+HONEST_CAUSES = (ACTIVATIONS, HALF_PRECISION, CACHE, ORDER)
+
+
+@dataclass(frozen=True)
+class HonestRounding:
+    name: str
+    causes: tuple[str, ...]
+    numerics: Numerics
+    change: Change = unchanged
+    common: bool = True  # The rest are tried only when none of these fits.
+    # Whether it is for files of quantized matrices, of float ones, or (None) for both.
+    quantized: bool | None = None
+
+
+def _rule(name: str, rule: MatMulRule) -> Numerics:
+    return replace(F32, name=name, matmul=lambda *_: rule)
+
+
+def float32_angles(rotation: Rotation, start: int, count: int) -> Floats:
+    """Engines multiply the position by the frequency in float32."""
+    cosines, sines = np.split(rotation.angles(1, 1), 2, axis=1)
+    speeds, gain = np.arctan2(sines, cosines).astype(np.float32), np.hypot(sines, cosines)
+    angles = np.arange(start, start + count, dtype=np.float32)[:, None] * speeds
+    return np.hstack([np.cos(angles) * gain, np.sin(angles) * gain])
+
+
+def _throughout(rounding: FloatRounding, plan: Plan) -> Plan:
+    return plan.then(lambda node: [] if isinstance(node.op, Quantize) else [Round(rounding)])
+
+
+def eight_bit_floats(plan: Plan) -> Plan:
+    """8-bit activations, kept as floats so that any bug can be put on top."""
+    read = {node.inputs[0] for node in plan.graph.nodes if isinstance(node.op, MatMul)}
+    return plan.then(lambda node: [Round(Q8_0)] * (node.name in read))
+
+
+@cache
+def _hadamard(width: int, size: int) -> MatMul:
+    """Mixes each run of `size` values. It is its own inverse."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / np.sqrt(2)
+    return MatMul(Weights(Tensor.from_floats("hadamard", np.kron(np.eye(width // size), matrix))))
+
+
+def _cache(keys: Rounding | None, values: Rounding | None, rotated: bool, plan: Plan) -> Plan:
+    """A quantized cache. Recent llama.cpp rotates each head first, which evens out its values."""
+
+    def stored(name: str, x: Node, rounding: Rounding | None, size: int) -> list[Node]:
+        ops: list[Op] = [Round(rounding)] if rounding else []
+        if ops and rotated and size >= 64:
+            ops = [_hadamard(x.width, size), *ops, _hadamard(x.width, size)]
+        nodes = [x]
+        for op in ops:
+            nodes.append(Node(f"{name}.{len(nodes)}", op, (nodes[-1].name,), x.width))
+        return nodes
+
+    def rewrite(node: Node) -> list[Node]:
+        if not isinstance(node.op, Attention):
+            return [node]
+        q, k, v = (plan.graph.named[name] for name in node.inputs)
+        size = node.op.head_size & -node.op.head_size
+        ks = stored(f"{node.name}~keys", k, keys, size)
+        vs = stored(f"{node.name}~values", v, values, min(size, 64))
+        return [*ks[1:], *vs[1:], replace(node, inputs=(q.name, ks[-1].name, vs[-1].name))]
+
+    return plan.rewrite(rewrite).compute(
+        Round, lambda op, _, x: op.rounding.floats(x), lambda op: isinstance(op.rounding, _Levels)
+    )
+
+
+@dataclass(frozen=True)
+class _Levels(BlockRounding):
+    """Cache formats that no back end rounds to: with a minimum, or IQ4_NL's uneven steps."""
+
+    def floats(self, x: Floats) -> Floats:
+        blocks = x.reshape(-1, self.block)
+        if self.name == "IQ4_NL":
+            extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1)
+            scaled = np.nan_to_num(blocks / extreme * IQ4_LEVELS[0])
+            edges = (IQ4_LEVELS[1:].astype(np.float32) + IQ4_LEVELS[:-1]) / 2
+            codes = IQ4_LEVELS[np.searchsorted(edges, scaled)].astype(np.float32)
+            weighted = np.square(blocks) * codes
+            scale = (weighted * blocks).sum(1) / (weighted * codes).sum(1)
+            return (np.nan_to_num(scale)[:, None] * codes).reshape(x.shape)
+        least = blocks.min(1, keepdims=True)
+        step = (blocks.max(1, keepdims=True) - least) / self.limit
+        return (np.rint(np.nan_to_num((blocks - least) / step)) * step + least).reshape(x.shape)
+
+
+def _caches() -> Iterator[HonestRounding]:
+    q4_1, q5_1, iq4_nl = _Levels("Q4_1", limit=15), _Levels("Q5_1", limit=31), _Levels("IQ4_NL")
+    q5_0 = replace(Q4_0, name="Q5_0", limit=16)
+    for keys, values, rotated in (
+        *((kind, kind, rotated) for kind in (Q8_0, Q4_0, q4_1) for rotated in (True, False)),
+        *((kind, kind, True) for kind in (q5_0, q5_1, iq4_nl)),
+        (Q8_0, Q4_0, True),
+    ):
+        name = f"a{' rotated' * rotated} {keys.name} cache"
+        name += f" with {values.name} values" * (values != keys)
+        change = partial(_cache, keys, values, rotated)
+        yield HonestRounding(name, (CACHE,), F32, change, common=False)
+
+
+_CPU = NUMERICS["llamacpp-cpu"]
+_half: Callable[..., HonestRounding] = partial(HonestRounding, causes=(HALF_PRECISION,))
+_eight: Callable[..., HonestRounding] = partial(
+    HonestRounding, causes=(ACTIVATIONS,), quantized=True
+)
+
+FLOAT32 = HonestRounding(
+    "float32",
+    (ORDER,),
+    _rule("float32", MatMulRule(span=32)),
+    lambda plan: replace(plan, angles=float32_angles),
+)
+EIGHT_BIT = HonestRounding("8-bit activations", (ACTIVATIONS,), _rule("8-bit", MatMulRule(Q8_0)))
+EXACT = HonestRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"])
+# Roundings that no engine has. They show the shape of noise, and share none with an engine's.
+PROBES = tuple(
+    _rule(f"probe {limit}", MatMulRule(replace(INT16, name="probe", limit=limit)))
+    for limit in (1009, 1201, 1399, 1601)
+)
+
+ROUNDINGS = (
+    FLOAT32,
+    EXACT,
+    _half("an f16 cache", numerics=replace(F32, cache="f16")),
+    _half(
+        "an f16 cache and queries",
+        numerics=replace(F32, cache="f16", query_rounding=HALF),
+        common=False,
+    ),
+    _half("f16 weights in batches", numerics=NUMERICS["candle-metal"], quantized=True),
+    _half("f16 operands in batches and an f16 cache", numerics=NUMERICS["llamacpp-metal"]),
+    _half("activations in the weights' float type", numerics=_CPU, quantized=False),
+    _half("BF16 throughout", numerics=F32, change=partial(_throughout, BFLOAT)),
+    EIGHT_BIT,
+    _eight("8-bit activations as in ggml on a CPU", numerics=_CPU),
+    _half(
+        "f16 throughout",
+        numerics=_rule("f16", MatMulRule(weights="f16")),
+        change=partial(_throughout, HALF),
+        common=False,
+    ),
+    _half("a BF16 cache", numerics=replace(F32, cache_rounding=BFLOAT), common=False),
+    _half("f16 sums in batches", numerics=NUMERICS["llamacpp-vulkan"], common=False),
+    _eight(
+        "8-bit activations outside batches", numerics=NUMERICS["llamacpp-cpu:blas"], common=False
+    ),
+    _eight(
+        "8-bit activations as in ggml on CUDA", numerics=NUMERICS["llamacpp-cuda"], common=False
+    ),
+    *_caches(),
+)

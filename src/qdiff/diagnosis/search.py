@@ -1,0 +1,168 @@
+"""Tests bugs as hypotheses: does an error lie along the direction that a bug would cause?
+
+Errors and directions are [rows, numbers], scaled so that honest noise is about even across them.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.diagnosis.faults import Fault, Scene, Variant
+
+SIGNIFICANT = 4.5  # Standard errors. Dozens of hypotheses are tried on each run.
+SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a slope near 1.
+OVERWHELMING = 0.9  # A share of the squared error that only the right bug explains.
+# The numbers of a row are not quite independent, nor are rows, which share their keys and values.
+INFLATION = 2.0
+REFINEMENTS = 5
+
+
+def dot(a: Floats, b: Floats) -> float:
+    return float(row_dots(a, b).sum())
+
+
+def row_dots(a: Floats, b: Floats) -> Floats:
+    return np.einsum("ij,ij->i", a, b, dtype=np.float64)
+
+
+def correlation(a: Floats, b: Floats) -> float:
+    return dot(a, b) / (math.sqrt(dot(a, a) * dot(b, b)) or 1.0)
+
+
+@dataclass(frozen=True)
+class Test:
+    fault: Fault
+    variant: Variant
+    slope: float
+    uncertainty: float
+    explained: float  # The share of the squared error that goes at a slope of 1.
+
+    @property
+    def significant(self) -> bool:
+        return self.slope > SIGNIFICANT * self.uncertainty
+
+    @property
+    def matches(self) -> bool:
+        return self.significant and SLOPES[0] < self.slope < SLOPES[1]
+
+    @property
+    def overwhelms(self) -> bool:
+        return self.matches and self.explained > (
+            OVERWHELMING / 2 if self.variant.rough else OVERWHELMING
+        )
+
+    @property
+    def excluded(self) -> bool:
+        return abs(self.slope - 1) > max(3 * self.uncertainty, 0.3)
+
+
+class Search:
+    """`direction` gives a variant's effect, or None if it has none here."""
+
+    def __init__(
+        self, error: Floats, direction: Callable[[Variant], Floats | None], freedom: float
+    ) -> None:
+        self._error, self._direction, self._freedom = error, direction, freedom
+        self._tests: dict[Variant, Test | None] = {}
+
+    @property
+    def tests(self) -> list[Test]:
+        """All that were made, from the one that explains most."""
+        return sorted(filter(None, self._tests.values()), key=lambda test: -test.explained)
+
+    @property
+    def best(self) -> Test | None:
+        return next((test for test in self.tests if test.matches), None)
+
+    def try_subtle(self, faults: Iterable[Fault], scene: Scene) -> None:
+        for fault in faults:
+            for variant in fault.variants(scene):
+                if variant.subtle:
+                    self.test(fault, variant)
+
+    def try_all(self, faults: Iterable[Fault], scene: Scene) -> None:
+        """The likeliest faults first, until one explains nearly everything."""
+        for fault in sorted(faults, key=lambda fault: -self._promise(fault)):
+            self.pursue(fault, scene)
+            if self.best and self.best.overwhelms:
+                return
+
+    def pursue(self, fault: Fault, scene: Scene) -> None:
+        """Try a fault's variants, and close in on the amount where it has one."""
+        for variant in fault.variants(scene):
+            if self._is_settled(fault):
+                return
+            self.test(fault, variant)
+        for _ in range(REFINEMENTS):
+            if self._is_settled(fault) or not (variant := self._between(fault)):
+                return
+            self.test(fault, variant)
+
+    def test(self, fault: Fault, variant: Variant) -> Test | None:
+        if variant not in self._tests:
+            direction = self._direction(variant)
+            found = None if direction is None else self._regress(fault, variant, direction)
+            self._tests[variant] = found
+        return self._tests[variant]
+
+    def _regress(self, fault: Fault, variant: Variant, direction: Floats) -> Test:
+        error, length = self._error, dot(direction, direction)
+        slope = dot(error, direction) / length
+        rest = error - np.float32(slope) * direction
+        # The larger of two variances: from the size of what is left, and from its scatter by row.
+        even = row_dots(rest, rest) @ row_dots(direction, direction) / self._freedom
+        scatter = np.square(row_dots(rest, direction)).sum()
+        uncertainty = INFLATION * math.sqrt(max(even, scatter)) / length
+        explained = (2 * slope - 1) * length / (dot(error, error) or 1.0)
+        return Test(fault, variant, slope, uncertainty, explained)
+
+    def _of(self, fault: Fault) -> list[Test]:
+        return [test for test in self.tests if test.fault is fault]
+
+    def _promise(self, fault: Fault) -> float:
+        """The most that a multiple of a direction explains, where that is clear."""
+        clear = (test for test in self._of(fault) if test.significant and test.slope != 0.5)
+        share = max((t.explained * t.slope**2 / (2 * t.slope - 1) for t in clear), default=0.0)
+        return share if share > 0.2 else 0.0
+
+    def _is_settled(self, fault: Fault) -> bool:
+        """Whether a variant is right, as nearly as the noise can tell."""
+        return any(
+            test.matches
+            and abs(test.slope - 1) < max(2 * test.uncertainty, 0.003)
+            and (test.explained > 0.99 or (test.explained > OVERWHELMING and not test.variant.dial))
+            for test in self._of(fault)[:1]
+        )
+
+    def _between(self, fault: Fault) -> Variant | None:
+        """A secant step from the best amount so far, along the line to its nearest neighbour."""
+        tests = [test for test in self._of(fault) if test.variant.dial]
+        if not any(test.significant for test in tests):
+            return None
+        dial = tests[0].variant.dial
+        assert dial is not None
+        place, value = (math.log, math.exp) if dial.logarithmic else (float, float)
+        points = {place(dial.true): np.zeros_like(self._error)}
+        for test in tests:
+            direction = self._direction(test.variant)
+            assert direction is not None
+            points[place(test.variant.value)] = direction
+        misses = {at: self._error - direction for at, direction in points.items()}
+        best = min(misses, key=lambda at: dot(misses[at], misses[at]))
+        left = dot(misses[best], misses[best])
+
+        steps = []
+        below, above = [at for at in points if at < best], [at for at in points if at > best]
+        for other in [*sorted(below)[-1:], *sorted(above)[:1]]:
+            line = points[other] - points[best]
+            share = dot(misses[best], line) / (dot(line, line) or 1.0)
+            steps.append((share * dot(misses[best], line), best + share * (other - best)))
+        gain, at = max(steps)
+        noise = left / (self._freedom * len(self._error)) * (3 * INFLATION) ** 2
+        if gain < max(noise, 0.02 * left) or abs(at - best) > (5 if dial.logarithmic else 1):
+            return None
+        variant = dial.at(max(value(at), 0.0))
+        return None if variant in self._tests else variant

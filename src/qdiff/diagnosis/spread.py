@@ -1,0 +1,164 @@
+"""Is an error what an honest rounding gives?
+
+Size alone cannot say, as many bugs are smaller than 8-bit noise. But two engines that round alike
+see the same numbers in the first layers and round them the same way, so part of their error is
+shared, however chaotic the rest. A bug shares none of it.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.diagnosis.executor import Call
+from qdiff.diagnosis.lens import Error
+from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HALF_PRECISION, HonestRounding
+from qdiff.diagnosis.search import correlation
+from qdiff.diagnosis.trial import Trial
+from qdiff.numerics.rounding import BFLOAT, HALF, FloatRounding
+
+# An honest run's error over its emulation's: in the median row, and in the worst.
+RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
+FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one rounding do.
+# Honest runs correlate with their rounding at 0.3 to 0.8, and bugs at 0 give or take 0.06.
+SHOWN, HINTED = 0.2, 0.15
+FIRST_ROW_SHOWN = 0.75  # Position 0 reads no other, and so is the least chaotic.
+ENOUGH_ROWS = 16  # With fewer, a low correlation may be chance.
+MANTISSAS = {BFLOAT: 8, HALF: 11, None: 24}
+
+
+@dataclass(frozen=True, eq=False)
+class Likeness:
+    """An error beside one honest rounding's."""
+
+    rounding: HonestRounding
+    error: Error
+    size: float  # With the error of storing the logits.
+    ratio: float
+    correlation: float
+    sized: bool  # The error has this rounding's size, row by row.
+    shown: bool  # There is a sign of this rounding in the error, whatever else is there.
+    fits: bool = False
+
+
+class Ladder:
+    """The honest roundings, for a run's calls and the precision in which it was stored."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        roundings: Iterable[HonestRounding],
+        calls: Sequence[Call],
+        observed: Floats,
+    ) -> None:
+        self._trial, self._roundings, self._calls = trial, tuple(roundings), calls
+        self.stored_as = narrowest_float(observed)
+        steps = np.ldexp(1.0, np.frexp(observed)[1] - MANTISSAS[self.stored_as])
+        draw = np.random.default_rng(0).uniform(-0.5, 0.5, observed.shape)
+        self._storage = trial.lens.error(steps * draw)
+        self.is_thin = len(observed) < ENOUGH_ROWS or len(trial.lens.ids) > 1
+
+    def compare(self, error: Error, rare: bool = False) -> list[Likeness]:
+        """With `rare`, go on through the rare roundings until one fits well."""
+        found = [self._float32(error)]
+        if found[0].fits and not self.stored_as:
+            return found
+        for rounding in self._roundings:
+            if not rounding.common and (not rare or is_settled(found)):
+                break
+            honest = self._trial.honest(rounding, self._calls)
+            # A rounding may not come into play in these calls.
+            if honest and self._trial.lens.size(honest) > 3 * self._trial.lens.size(found[0].error):
+                found = self._weigh([*found, self._liken(error, rounding, honest, found[0])])
+        return found
+
+    def beside(self, error: Error, honest: Error) -> Likeness:
+        """`error` beside another draw of 8-bit noise than the ladder's own."""
+        return self._weigh([self._liken(error, EIGHT_BIT, honest, self._float32(error))])[0]
+
+    def _rows(self, error: Error, honest: Error) -> tuple[Floats, float]:
+        lens, stored = self._trial.lens, honest + self._storage
+        return lens.sizes(error) / lens.sizes(stored), lens.size(stored)
+
+    def _float32(self, error: Error) -> Likeness:
+        honest = self._trial.honest(FLOAT32, self._calls)
+        assert honest is not None
+        rows, size = self._rows(error, honest)
+        ratio, limit = float(np.median(rows)), 1.3 if self.stored_as else FLOAT32_RATIO
+        fits = bool(ratio < limit and rows.max() < limit * ROW_RATIO / 2)
+        alike = correlation(error.white, honest.white)
+        return Likeness(FLOAT32, honest, size, ratio, alike, fits, fits, fits)
+
+    def _liken(
+        self, error: Error, rounding: HonestRounding, honest: Error, float32: Likeness
+    ) -> Likeness:
+        rows, size = self._rows(error, honest)
+        ratio = float(np.median(rows))
+        slack = 1 + 1.5 / math.sqrt(len(rows))  # A few rows are a few draws, and so vary more.
+        sized = RATIOS[0] / slack < ratio < RATIOS[1] * slack and rows.max() < ROW_RATIO * slack
+        # A row as right as float32 makes it was not rounded. Many bugs spare position 0.
+        spared = ((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any()
+
+        a, b = self._trial.even(error), self._trial.even(honest)
+        alike = correlation(a, b)
+        needed = (2 * SHOWN if spared else SHOWN if rounding.common else 1.25 * SHOWN) * math.sqrt(
+            max(1, 4 / len(rows))
+        )
+        # No more of the run's error can come from a rounding than that rounding gives.
+        shown = needed < alike < 1.5 * slack / ratio
+        if self._trial.lens.positions[0] == 0 and 0.5 < rows[0] < 1.5 and alike > 0:
+            shown = shown or correlation(a[:1], b[:1]) > FIRST_ROW_SHOWN
+        sized = sized and (shown or not spared)
+        return Likeness(rounding, honest, size, ratio, alike, bool(sized), bool(shown))
+
+    def _weigh(self, found: list[Likeness]) -> list[Likeness]:
+        """A rounding fits if it has the size, and a sign shows that the engine rounds that way."""
+        signs = {like.rounding.causes for like in found if like.shown and like.ratio > RATIOS[0]}
+        signs |= {(HALF_PRECISION,)} if self.stored_as else set()
+
+        def fits(like: Likeness) -> bool:
+            # Narrow storage drowns the sign, and so does having little data.
+            excused = like.rounding.common and (self.is_thin or self.stored_as is BFLOAT)
+            return like.sized and (like.shown or excused or self._vouches(like, signs))
+
+        return [replace(like, fits=fits(like)) for like in found]
+
+    def _vouches(self, like: Likeness, signs: set[tuple[str, ...]]) -> bool:
+        """Engines in f16 round in more places than any emulation, and are allowed f16's range."""
+        is_bfloat = "BF16" in like.rounding.name and self.stored_as is not BFLOAT
+        return (
+            like.rounding.causes == (HALF_PRECISION,)
+            and like.rounding.causes in signs
+            and not is_bfloat
+        )
+
+
+def is_settled(likenesses: Iterable[Likeness]) -> bool:
+    return any(like.fits and like.shown and like.ratio < 1.4 for like in likenesses)
+
+
+def best_fit(likenesses: Iterable[Likeness]) -> Likeness | None:
+    def merit(like: Likeness) -> float:
+        if like.rounding is FLOAT32:
+            return math.inf
+        return like.correlation - 0.3 * abs(math.log(like.ratio))
+
+    return max((like for like in likenesses if like.fits), key=merit, default=None)
+
+
+def narrowest_float(values: Floats) -> FloatRounding | None:
+    """The 16-bit type that holds all of these values, if one does."""
+    sample = values[:: max(1, len(values) // 8)]
+    sample = sample[np.isfinite(sample)]
+    return next((kind for kind in (BFLOAT, HALF) if (kind.floats(sample) == sample).all()), None)
+
+
+def onset(errors: Floats) -> int | None:
+    """The row from which the error is suddenly much larger than before."""
+    if len(errors) < 3:
+        return None
+    with np.errstate(all="ignore"):
+        jumps = np.nan_to_num(errors[2:] / np.maximum.accumulate(errors)[1:-1])
+    return int(jumps.argmax()) + 2 if jumps.max() > 2 else None

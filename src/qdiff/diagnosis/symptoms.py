@@ -1,0 +1,79 @@
+"""Findings that need no comparison of errors: NaN, and tokens that are not the run's own best."""
+
+import numpy as np
+
+from qdiff.diagnosis.case import Case
+from qdiff.diagnosis.defects import HALF_MAX
+from qdiff.diagnosis.executor import F32
+from qdiff.diagnosis.faults import overflow
+from qdiff.diagnosis.observation import Observation, broken_rows
+from qdiff.diagnosis.plan import Plan
+from qdiff.diagnosis.prompts import Remark
+from qdiff.diagnosis.results import Diagnosis
+from qdiff.diagnosis.roundings import EIGHT_BIT
+from qdiff.diagnosis.text import NEAR_TIE, margin_noise
+
+TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.
+PEAK_TOKENS = 128
+
+
+def judge_broken(case: Case) -> Diagnosis:
+    run, broken = case.run, broken_rows(case.run)
+    tokens = run.tokens[: broken[0] + 1].tolist()
+    case.trials.truth(tokens, broken[:1])  # Raises if the file is at fault.
+    call = case.calls[int(np.searchsorted(np.cumsum([c[0] for c in case.calls]), broken[0] + 1))]
+    name, peak = _peak(case, tokens[:PEAK_TOKENS])
+    return Diagnosis(
+        "bug",
+        (overflow.cause,),
+        f"{len(broken)} of {len(run.row_positions)} rows of logits hold NaN or infinity.",
+        "logits" if run.logits is not None else "top-logprobs",
+        evidence=(
+            f"The first is at position {broken[0]}, in a call of {call[0]} tokens. The right logits "
+            "there are finite.",
+            f"The model's values reach {peak:,.0f} in {name}, and f16 ends at {HALF_MAX:,.0f}. A "
+            "square or a block's sum gets there much sooner.",
+        ),
+        not_ruled_out=("A softmax over a row that is all masked, or memory that was never set.",),
+        next_step=f"{overflow.cure} Try another batch size; taps show the first such operation.",
+    )
+
+
+def _peak(case: Case, tokens: list[int]) -> tuple[str, float]:
+    """Where the largest activation is. It is nearly always at one of the first tokens."""
+    names = [name for name in case.model.graph.named if name.endswith(("ffn_act", ".out"))]
+
+    def watch(plan: Plan) -> Plan:
+        return plan.forced(names, ())
+
+    values = case.model.run(F32, [(len(tokens), len(tokens))], watch, tokens)
+    return max(((name, float(np.abs(x).max())) for name, x in values.items()), key=lambda p: p[1])
+
+
+def check_sampler(case: Case, seen: Observation) -> Remark | None:
+    """A run does not always say whether its tokens were chosen or given, so that is inferred."""
+    run = case.run
+    is_stated = case.greedy or run.prompt_length is not None or case.meant is not None
+    if case.greedy is False or (len(run.prompt) == 1 and not is_stated):
+        return None
+    picks, rows = seen.own_picks()
+    deficits = picks.deficits()
+    if not len(deficits):
+        return None
+    if not (forks := int((deficits > 0).sum())):
+        return Remark("Each generated token is the best of the run's own logits.")
+
+    fact = f"{forks} of {len(deficits)} generated tokens are not the best of the run's own logits"
+    penalty = picks.penalty(0.0) if forks > 1 or case.greedy else None
+    if penalty and (is_stated or forks > 2):
+        return Remark(f"{fact}, but all are under a repeat penalty of about {penalty}.", True)
+    temperature = picks.temperature()
+    how = f", as at a temperature near {temperature}" if temperature else ""
+    if case.greedy:
+        return Remark(f"{fact}{how}.", True)
+    if temperature and (is_stated or len(deficits) >= TELLING_LENGTH):
+        noise = seen.trial.honest(EIGHT_BIT, case.calls)
+        # Another honest engine's greedy tokens may have been given to this one.
+        if noise and (deficits > NEAR_TIE * margin_noise(seen.trial, noise)[rows]).any():
+            return Remark(f"{fact}{how}. (If that was meant, say --no-greedy.)", True)
+    return Remark(f"{fact}. They look given, not chosen; if they were chosen, say --greedy.")

@@ -1,0 +1,173 @@
+"""Judges a run that has only tokens: was each one the best, or within a near tie of it?"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.diagnosis import prompts, sampler
+from qdiff.diagnosis.case import Case
+from qdiff.diagnosis.faults import Scene
+from qdiff.diagnosis.lens import Error
+from qdiff.diagnosis.prompts import Remark
+from qdiff.diagnosis.results import Choice, Diagnosis
+from qdiff.diagnosis.roundings import HonestRounding
+from qdiff.diagnosis.sampler import Picks
+from qdiff.diagnosis.trial import Trial, Trials, Truth
+from qdiff.errors import QdiffError
+
+NEAR_TIE = 4.0  # Standard deviations of a margin.
+GARBLED = 0.2  # The share of tokens too rare for any sampler, from which a text is garbage.
+MORE = (
+    "Record the top log-probabilities (`qdiff capture server`) or the logits. They show bugs a "
+    "hundred times smaller than a text can."
+)
+SMALL_BUGS = "Any bug too small to change one of these tokens."
+
+
+def true_picks(
+    trials: Trials, prompt: Sequence[int], generated: Sequence[int]
+) -> tuple[Truth, Picks]:
+    history = [*prompt, *generated]
+    truth = trials.truth(history[:-1], np.arange(len(prompt) - 1, len(history) - 1))
+    return truth, sampler.picks(history, truth.positions, truth.logits)
+
+
+def margin_noise(trial: Trial, error: Error) -> Floats:
+    """The standard deviation of the difference of two logits, in each row."""
+    sizes = trial.lens.sizes(error)
+    return np.sqrt(2) * np.maximum(sizes, np.median(sizes))  # One draw may be small by luck.
+
+
+def choices(picks: Picks, noise: Floats) -> tuple[Choice, ...]:
+    columns = (
+        picks.positions + 1,
+        picks.ids[:, 0],
+        picks.ids[:, 1],
+        -np.diff(picks.logits[:, :2])[:, 0],
+        noise,
+    )
+    return tuple(Choice(*row) for row in zip(*(x.tolist() for x in columns), strict=True))
+
+
+def judge_text(case: Case) -> Diagnosis:
+    run = case.run
+    if not run.generated:
+        raise QdiffError(
+            f"{run.name} has no logits, taps or generated tokens, so there is nothing to judge. "
+            "Save logits too, or prompt_length."
+        )
+    truth, picks = true_picks(case.trials, run.prompt, run.generated)
+    trial = case.trials.trial(truth, picks.ids)
+    noises = {
+        rounding: margin_noise(trial, error)
+        for rounding in case.roundings
+        if rounding.common and case.allowed.issuperset(rounding.causes)
+        if (error := trial.honest(rounding, case.calls))
+    }
+    noises = dict(sorted(noises.items(), key=lambda item: item[1].mean()))
+    widest = [*noises.values()][-1]
+    deficits, slack = picks.deficits(), NEAR_TIE * widest
+    found = Diagnosis(
+        "inconclusive", (), "", "text", choices=choices(picks, widest), next_step=MORE
+    )
+    count, forks = len(deficits), int((deficits > 0).sum())
+    if not forks:
+        summary = f"All {count} tokens are the reference's own greedy choices."
+        return replace(found, verdict="identical", summary=summary, not_ruled_out=(SMALL_BUGS,))
+
+    worst = int((deficits / widest).argmax())
+    token, rival = (case.model.tokenizer.piece(int(i)) for i in picks.ids[worst, :2])
+    evidence = (
+        f"{forks} of {count} tokens are not the reference's best, and {(deficits > slack).sum()} "
+        "of those are beyond a near tie.",
+        f"The furthest is token {worst + 1}: {token!r} is {deficits[worst]:.3g} behind {rival!r}, "
+        f"where honest rounding moves a margin by about {widest[worst]:.2g}.",
+    )
+    found = replace(found, evidence=evidence)
+    if covering := _covering(noises.items(), deficits):
+        summary = (
+            f"Where the text leaves the reference's it is a near tie, as with {covering.name}."
+        )
+        return replace(
+            found,
+            verdict="expected",
+            causes=covering.causes,
+            summary=summary,
+            not_ruled_out=(SMALL_BUGS,),
+        )
+    return _explain(case, trial, picks, slack, found)
+
+
+def _covering(
+    noises: Iterable[tuple[HonestRounding, Floats]], deficits: Floats
+) -> HonestRounding | None:
+    return next((r for r, noise in noises if (deficits <= NEAR_TIE * noise).all()), None)
+
+
+def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagnosis) -> Diagnosis:
+    """Why some tokens are beyond a near tie: the prompt, the sampler, then the arithmetic."""
+
+    def bug(cause: str, summary: str, cure: str) -> Diagnosis:
+        return replace(found, verdict="bug", causes=(cause,), summary=summary, next_step=cure)
+
+    deficits = picks.deficits()
+    misses, temperature = int((deficits > slack).sum()), picks.temperature()
+    if reading := _other_reading(case, slack):
+        if reading.is_bug:
+            return bug(prompts.CAUSE, reading.words, prompts.CURE)
+        return replace(
+            found,
+            verdict="expected",
+            summary=reading.words,
+            next_step=prompts.TEMPLATE_CURE,
+            not_ruled_out=(SMALL_BUGS,),
+        )
+    if case.greedy is False and temperature:
+        summary = f"The text is a plausible sample at a temperature near {temperature}."
+        return replace(
+            found,
+            verdict="expected",
+            summary=summary,
+            not_ruled_out=("Any bug that leaves the text fluent.",),
+        )
+    if misses > 1 and (penalty := picks.penalty(slack)):
+        summary = f"The text is greedy under a repeat penalty of about {penalty}."
+        return bug(sampler.CAUSE, summary, sampler.CURE)
+
+    fitting = []
+    for fault in case.faults:
+        for variant in fault.variants(Scene(case.model, len(trial.tokens))):
+            if effect := trial.effect(variant):
+                left = picks.deficits(picks.logits + effect.values)
+                if (left <= slack).all():
+                    fitting.append((left.sum(), fault, variant))
+    fitting.sort(key=lambda fit: fit[0])
+    if fitting and misses > 1 and fitting[0][0] < deficits.sum() / 4:
+        _, fault, variant = fitting[0]
+        return bug(fault.cause, f"The text is greedy with {variant.words}.", fault.cure)
+    if misses > 2 and temperature and temperature >= 0.5:
+        summary = f"The text is not greedy: it looks sampled at a temperature near {temperature}."
+        doubt = "A bug that leaves the text fluent looks the same, and so does another prompt."
+        return replace(bug(sampler.CAUSE, summary, sampler.CURE), not_ruled_out=(doubt,))
+    if misses > 2 and (picks.ranks() >= sampler.SAMPLED_RANK).mean() > GARBLED:
+        summary = "The text is far from anything that this model writes after this prompt."
+        return replace(
+            found, verdict="bug", summary=summary, not_ruled_out=("Another model or prompt.",)
+        )
+    doubts = [f"{fault.cause}: {variant.words}." for _, fault, variant in fitting[:3]]
+    doubts += ["A low temperature.", "A quantized cache.", "Another prompt, or a small bug."]
+    summary = "Some tokens are beyond a near tie, but the text alone cannot say why."
+    return replace(found, summary=summary, not_ruled_out=tuple(doubts))
+
+
+def _other_reading(case: Case, slack: Floats) -> Remark | None:
+    if case.meant is None or case.tokens_seen:
+        return None
+    fits = []
+    for remark, ids in prompts.other_readings(case.model.file, case.model.tokenizer, case.meant):
+        deficits = true_picks(case.trials, ids, case.run.generated)[1].deficits()
+        if (deficits <= slack).all():
+            fits.append((deficits.sum(), remark))
+    return min(fits, key=lambda fit: fit[0])[1] if fits else None
