@@ -107,6 +107,7 @@ void bind_operations(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // A model that lives until the interpreter ends is no leak.
   m.attr("STEP_TOKENS") = kStepTokens;
   m.attr("PANEL_ROWS") = kPanelRows;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;

@@ -86,11 +86,14 @@ struct Attention {
                           Sum (&sums)[R][kRowVectors]) {
     for (int k = from; k < to; k++, ahead += kRowVectors * kLanes * sizeof(Unit)) {
       prefetch(ahead, kRowVectors * kLanes * sizeof(Unit));
+      Sum units[kRowVectors];
+      UNROLL for (int v = 0; v < kRowVectors; v++) {
+        units[v] = pinned(Cache::load_units(matrix + k * stride + v * kLanes));
+      }
       UNROLL for (int r = 0; r < R; r++) {
-        UNROLL for (int v = 0; v < kRowVectors; v++) {
-          sums[r][v] = Cache::dot(sums[r][v], Cache::load_units(matrix + k * stride + v * kLanes),
-                                  operands + r * operand_stride + k * Cache::per_unit);
-        }
+        const Operand* x = operands + r * operand_stride + k * Cache::per_unit;
+        UNROLL for (int v = 0; v < kRowVectors; v++) sums[r][v] =
+            Cache::dot(sums[r][v], units[v], x);
       }
     }
   }

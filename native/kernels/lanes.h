@@ -8,7 +8,9 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
-#ifndef UNROLL
+#if defined(QDIFF_SANITIZE) && !defined(UNROLL)
+#define UNROLL  // With a check at every load, it would take minutes to compile.
+#elif !defined(UNROLL)
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 

@@ -44,10 +44,12 @@ INLINE void multiply_stretch(const Product& product, const Floats* weights, size
   for (int first = 0; first < columns; first += product.span) {
     Floats sums[T][V] = {};
     for (int k = first; k < smaller(columns, first + product.span); k++) {
+      Floats column[V];
+      UNROLL for (int v = 0; v < V; v++) column[v] = pinned(weights[v * stride + k]);
       UNROLL for (int t = 0; t < T; t++) {
         const Floats activation = splat(x[t * product.columns + k]);
         UNROLL for (int v = 0; v < V; v++) {
-          sums[t][v] = multiply_add(weights[v * stride + k], activation, sums[t][v]);
+          sums[t][v] = multiply_add(column[v], activation, sums[t][v]);
         }
       }
     }

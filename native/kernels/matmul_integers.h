@@ -42,12 +42,13 @@ INLINE Words operand(typename F::B block, int g, int step) {
 // One group's exact sums for T tokens and V vectors of rows. They stay under 128 * 32639 * 32.
 template <class D, int T, int V, class Operand>
 INLINE void sum_group(Operand operand, Quantized x, int column, Words (&sums)[T][V]) {
+  Words codes[V];
   if constexpr (D::pairs) {
     UNROLL for (int step = 0; step < D::steps; step++) {
+      UNROLL for (int v = 0; v < V; v++) codes[v] = pinned(operand(step, v));
       UNROLL for (int t = 0; t < T; t++) {
         const Words pair = splat_word(x.pairs[t].codes + column + 2 * step);
-        UNROLL for (int v = 0; v < V; v++) sums[t][v] =
-            pair_dot(sums[t][v], operand(step, v), pair);
+        UNROLL for (int v = 0; v < V; v++) sums[t][v] = pair_dot(sums[t][v], codes[v], pair);
       }
     }
   } else {
@@ -55,12 +56,12 @@ INLINE void sum_group(Operand operand, Quantized x, int column, Words (&sums)[T]
     UNROLL for (int first = 0; first < D::steps; first += run) {
       Ints low[T][V] = {}, high[T][V] = {};
       UNROLL for (int step = first; step < first + run; step++) {
+        UNROLL for (int v = 0; v < V; v++) codes[v] = pinned(operand(step, v));
         UNROLL for (int t = 0; t < T; t++) {
           UNROLL for (int v = 0; v < V; v++) {
-            const Words codes = operand(step, v);
-            low[t][v] = byte_dot(low[t][v], codes, x.bytes[t].low + column, step);
-            if (D::planes == 2)
-              high[t][v] = byte_dot(high[t][v], codes, x.bytes[t].high + column, step);
+            low[t][v] = byte_dot(low[t][v], codes[v], x.bytes[t].low + column, step);
+            if (D::planes == 1) continue;
+            high[t][v] = byte_dot(high[t][v], codes[v], x.bytes[t].high + column, step);
           }
         }
       }
@@ -85,7 +86,8 @@ INLINE void add_group(Operand operand, const Floats* scales, const Floats* minim
     const ChunkScales& of = x.scales[t];
     const Floats scale = splat(of.scales[column / 32]);
     const Floats total = splat((D::group == 32 ? of.totals32 : of.totals16)[index]);
-    const Words offset = splat_word((D::group == 32 ? of.sums32 : of.sums16) + index) * D::zero;
+    const Words sum = splat_word((D::group == 32 ? of.sums32 : of.sums16) + index);
+    const Words offset = D::zero ? pinned(sum) * D::zero : Words{};
     UNROLL for (int v = 0; v < V; v++) {
       chunk[t][v] += to_floats(sums[t][v] - offset) * (scales[v] * scale);
       if (D::minimums) chunk[t][v] -= minimums[v] * total;
@@ -112,9 +114,13 @@ void multiply_token(const Product& product, int panel, int token) {
         UNROLL for (int g = 0; g < kGroups; g++) {
           prefetch(at + kAhead + g * kGroupBytes, kGroupBytes);
           const Floats scale = F::scale(block, g), minimum = F::minimum(block, g);
+          // Reading a word again for the next group is cheaper than the spill that keeps it.
+          const uint8_t* again = at;
+          asm volatile("" : "+r"(again));
           const auto codes = [&](int step, int)
-                                 INLINE_LAMBDA { return operand<F, D>(block, g, step); };
+                                 INLINE_LAMBDA { return operand<F, D>({again}, g, step); };
           add_group<D>(codes, &scale, &minimum, x, b * kGroups + g, chunk);
+          chunk[0][0] = pinned(chunk[0][0]);
         }
       }
       total += chunk[0][0];

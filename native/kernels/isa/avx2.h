@@ -16,11 +16,10 @@ constexpr bool kPrefersPairs = true;
 // Byte products are summed in 16 bits, and each `byte_dot` adds up to 2 * 128 * (2^bits - 1).
 constexpr int byte_run(int bits) { return bits <= 4 ? 8 : 128 >> bits; }
 
-// Stops the compiler from reordering a chain of integer sums, which would spill every product.
 template <class V>
-INLINE V pinned(V sum) {
-  asm("" : "+x"(sum));
-  return sum;
+INLINE V pinned(V x) {
+  asm volatile("" : "+x"(x));
+  return x;
 }
 
 INLINE Ints byte_dot(Ints sum, Words codes, const int8_t* x, int index) {

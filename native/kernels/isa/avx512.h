@@ -19,11 +19,10 @@ constexpr int kRowVectors = 2, kIntegerTokens = 6, kFloatTokens = 8;
 constexpr bool kSignedCodes = false;
 constexpr bool kPrefersPairs = true;
 
-// Stops the compiler from reordering a chain of integer sums, which would spill every product.
 template <class V>
-INLINE V pinned(V sum) {
-  asm("" : "+v"(sum));
-  return sum;
+INLINE V pinned(V x) {
+  asm volatile("" : "+v"(x));
+  return x;
 }
 
 #ifdef __AVX512VNNI__

@@ -13,6 +13,12 @@ constexpr int kByteBits = 8;
 constexpr bool kSignedCodes = true;
 constexpr bool kPrefersPairs = false;
 
+template <class V>
+INLINE V pinned(V x) {
+  asm("" : "+w"(x));
+  return x;
+}
+
 constexpr int byte_run(int /* bits */) { return 8; }
 
 INLINE Ints byte_dot(Ints sum, Words codes, const int8_t* x, int index) {

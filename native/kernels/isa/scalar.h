@@ -14,6 +14,13 @@ constexpr bool kSignedCodes = false;  // Whether it reads them as signed.
 constexpr bool kPrefersPairs =
     true;  // Whether one `pair_dot` beats two `byte_dot`s of twice as much.
 
+// Holds a vector in a register, at this point of the code. Left alone, compilers reorder a chain of
+// integer sums until every product spills, and load an operand again for each use.
+template <class V>
+INLINE V pinned(V x) {
+  return x;
+}
+
 // How many `byte_dot`s in a row a sum holds before it must be widened.
 constexpr int byte_run(int /* bits */) { return 8; }
 
