@@ -1,0 +1,66 @@
+"""What `bench` does with timings, not how fast anything is."""
+
+import json
+import sys
+
+import pytest
+from support import peers
+
+import qdiff
+from qdiff.cli import main
+
+SMALL = {"prompt": 8, "generated": 2, "threads": 1}
+
+# Stands in for llama-bench: flash attention is best for prefill, and worst for decode.
+STAND_IN = """
+import json, sys
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if "--help" in sys.argv:
+    print("--n-prompt --flash-attn <on|off> --repack <0|1>")
+else:
+    on, repack = flags["-fa"] == "on", flags["--repack"] == "1"
+    rates = {"-p": 100 + 100 * on + 10 * repack, "-n": 30 - 20 * on - repack}
+    rows = [{"n_gen": flag == "-n", "avg_ts": rate, "build_commit": "abc"}
+            for flag, rate in rates.items() if flags[flag] != "0"]
+    print(json.dumps(rows))
+"""
+
+
+def test_a_peer_is_reported_at_its_best_settings_for_each_phase(seeded, tmp_path):
+    peer = tmp_path / "llama-bench"
+    peer.write_text(f"#!{sys.executable}{STAND_IN}")
+    peer.chmod(0o755)
+    speeds = qdiff.bench(seeded(), against=[peer], rounds=2, **SMALL)
+    assert [(t.phase, t.samples, t.detail) for t in speeds.peers] == [
+        ("prefill", (210, 210), "-fa on --repack 1"),
+        ("decode", (30, 30), "-fa off --repack 0"),
+    ]
+    assert speeds.ratios(speeds.ours[1]) == {"llama-bench abc": speeds.ours[1].rate / 30}
+
+
+def test_the_command_drives_real_llama_bench(seeded, capsys):
+    peer = peers.program("llama-bench")
+    flags = ["-m", str(seeded()), "-p", "8", "-n", "2", "-d", "4", "-r", "1", "-t", "1"]
+    assert main(["bench", "exact", "f32", *flags, "--against", peer, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [len(row.get("ratios", ())) for row in rows] == [1, 1, 1, 1, 0, 0]
+    assert all(row["rate"] > 0 for row in rows)
+
+
+def test_the_report_labels_an_emulation(seeded, capsys):
+    assert main(["bench", "candle-cpu", "-m", str(seeded()), "-p", "4", "-n", "1", "-r", "1"]) == 0
+    assert "candle-cpu (emulated)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"against": ["/no/such/program"]}, "cannot run"),
+        ({"against": [sys.executable]}, "is not llama-bench"),
+        ({"depth": 10**6}, "past the context"),
+        ({"rounds": 0}, "nothing to time"),
+    ],
+)
+def test_bad_input_is_named(seeded, arguments, message):
+    with pytest.raises(qdiff.QdiffError, match=message):
+        qdiff.bench(seeded(), **SMALL, **arguments)
