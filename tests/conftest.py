@@ -2,13 +2,9 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import settings
 
 from qdiff.making.demo import demo_file
 from qdiff.making.seeded import write_seeded
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -15,13 +15,14 @@ from qdiff.numerics.setup import Setup
 from support import peers
 
 ISAS = instruction_sets()
-# QDIFF_TEST_TARGETS narrows the suite, as in "cuda" or "avx2,webgpu".
-TARGETS = os.environ.get("QDIFF_TEST_TARGETS", ",".join([*ISAS, "cuda", "webgpu"])).split(",")
+# QDIFF_TEST_TARGETS narrows the suites, as in "cuda" or "avx2,webgpu". "cpu" is every ISA here.
+_WANTED = os.environ.get("QDIFF_TEST_TARGETS", "cpu,cuda,webgpu").split(",")
+TARGETS = [target for name in _WANTED for target in (ISAS if name == "cpu" else [name])]
 
 
 def backend_for(target, threads=2):
     """`target` is an instruction set or a device. The probe is left out, so that tests see why."""
-    if target in ISAS:
+    if target not in ("cuda", "webgpu"):
         return open_backend(Setup.parse("f32"), threads, target)
     try:
         return open_backend(Setup.parse(f"f32@{target}"))

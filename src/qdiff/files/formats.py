@@ -75,14 +75,14 @@ def _half(pairs: Bytes) -> Floats:
     return pairs.view(np.float16).astype(np.float32)
 
 
-def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
+def _fields(packed: Bytes, bits: int, run: int) -> Array:
     """Cut bytes into fields of `bits`: the lowest field of `run` bytes, then their next field..."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     runs = packed.reshape(len(packed), -1, 1, run)
     return ((runs >> shifts) & (2**bits - 1)).reshape(len(packed), -1)
 
 
-def _five_bits(blocks: Bytes) -> Bytes:
+def _five_bits(blocks: Bytes) -> Array:
     return _fields(blocks[:, 4:], 4, 16) | _fields(blocks[:, :4], 1, 1) << 4
 
 

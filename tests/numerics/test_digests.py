@@ -1,0 +1,49 @@
+"""The bits of `exact:1`, on every back end. Users hold such digests: never change one."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.backends import TARGETS, backend_for, model_on
+
+from qdiff import Sampling
+from qdiff.making.seeded import SHAPES
+
+PINNED = json.loads(Path(__file__).with_name("exact-1.json").read_text())
+IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(66)]  # Past one tile, and Gemma's window.
+QUESTION = [1, 4093, 198, 1780, 314, 36828, 47, 2, 198, 1, 520, 9531, 198]
+SAMPLING = Sampling(temperature=1.3, top_k=100, top_p=0.95, min_p=0.01, seed=5)
+
+SCALED = {"llama.rope.scaling.factor": 4.0, "llama.rope.scaling.original_context_length": 32}
+VARIANTS = {
+    kind: replace(SHAPES["llama"], metadata=SCALED | {"llama.rope.scaling.type": kind})
+    for kind in ("linear", "yarn")
+}
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def backend(request):
+    return backend_for(request.param)
+
+
+def seeded_digest(backend, seeded, case):
+    shape, quantization = case.split()
+    model = model_on(backend, seeded(VARIANTS.get(shape, shape), quantization), "exact:1")
+    return model.generate(IDS, 3, sampling=SAMPLING, ignore_eos=True, digest=True).digest
+
+
+def smol_digest(backend, smol, quantization):
+    return (
+        model_on(backend, smol(quantization), "exact:1").generate(QUESTION, 2, digest=True).digest
+    )
+
+
+@pytest.mark.parametrize("case", PINNED["seeded"])
+def test_seeded_digests_never_change(backend, seeded, case):
+    assert seeded_digest(backend, seeded, case) == PINNED["seeded"][case]
+
+
+@pytest.mark.parametrize("quantization", PINNED["smol"])
+def test_smollm2s_digests_never_change(backend, smol, quantization):
+    assert smol_digest(backend, smol, quantization) == PINNED["smol"][quantization]
