@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support import peers
 
 from qdiff.backends import open_backend
 from qdiff.backends.cpu import instruction_sets
@@ -12,7 +13,6 @@ from qdiff.engine.runner import Runner
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import open_model
 from qdiff.numerics.setup import Setup
-from support import peers
 
 ISAS = instruction_sets()
 # QDIFF_TEST_TARGETS narrows the suites, as in "cuda" or "avx2,webgpu". "cpu" is every ISA here.

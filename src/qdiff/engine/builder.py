@@ -1,4 +1,4 @@
-"""Turns the forward pass's calls into nodes, and puts in the roundings that the numerics ask for."""
+"""Turns the forward pass into nodes, with the roundings that the numerics ask for."""
 
 from qdiff.engine.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
 from qdiff.engine.weights import UNCENTRED, WIDE, Weights

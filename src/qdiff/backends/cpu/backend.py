@@ -40,7 +40,7 @@ class CpuBackend:
         return _native.Cache(min(capacity, MAX_POSITIONS))
 
     def _load(self, matrices: list[Weights]) -> None:
-        """Repack the matrices end to end, in the order of their use, so that a step streams them."""
+        """Repack the matrices end to end in the order of their use, for a step to stream."""
         padded = [-(-w.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS for w in matrices]
         sizes = [w.bytes // w.rows * rows for w, rows in zip(matrices, padded, strict=True)]
         try:
