@@ -90,6 +90,10 @@ def _dispatch(argv: list[str]) -> int:
     parser = Parser(f"qdiff {name}", description=summary, allow_abbrev=False)
     command.declare(parser)
     _add_json(parser)
+    if getattr(command, "TAKES_FLAGS", False):
+        cut = rest.index("--") if "--" in rest else len(rest)
+        parser.set_defaults(flags=rest[cut + 1 :])
+        rest = rest[:cut]
     return command.main(parser.parse(rest))
 
 

@@ -48,8 +48,8 @@ def main(args: Namespace) -> int:
     if args.run is None and text is None:
         raise QdiffError("nothing to diagnose. Give a run file, or -p PROMPT with --text OUTPUT.")
     file = options.model_of(args)
-    run = load_run(args.run, file) if args.run else None
-    meant = _meant(args, file) if run is None or options.has_prompt(args) else None
+    meant = _meant(args, file) if args.run is None or options.has_prompt(args) else None
+    run = load_run(args.run, file, prompt=meant) if args.run else None
     with progress_bars() as progress:
         judge = Judge(file, threads=args.threads, allow=args.allow, progress=progress)
         if run is None:

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from qdiff.numerics.setup import Setup
 from qdiff.runs import shapes
 from qdiff.runs.containers import read_container
 from qdiff.runs.run import ARRAYS, LOGPROB_SLACK, NOTES, NUMBERS, VERSION, Run
+from qdiff.text.prompt import Prompt
+
+if TYPE_CHECKING:
+    from qdiff.diagnosis.prompts import Meant
 
 TAP = re.compile(r"embed|output_norm|blk\.\d+\.\w+", re.ASCII)
 
@@ -28,11 +32,17 @@ class UnknownVersion(QdiffError):
 
 
 def load_run(
-    path: str | os.PathLike[str], model: str | os.PathLike[str] | ModelFile | None = None
+    path: str | os.PathLike[str],
+    model: str | os.PathLike[str] | ModelFile | None = None,
+    *,
+    prompt: "str | Prompt | Meant | None" = None,
 ) -> Run:
-    """Read a run file. With `model`, refuse one that cannot be that model's."""
+    """Read a run file. With `model`, refuse one that cannot be that model's.
+
+    A server's saved response needs `model`, and the `prompt` unless it holds that itself.
+    """
     file = model if model is None or isinstance(model, ModelFile) else open_model(model)
-    run = _read(Path(path), file)
+    run = _read(Path(path), file, prompt)
     if file is not None:
         check_run(run, file)
     return run
@@ -45,18 +55,16 @@ def load_tokens(path: Path, file: ModelFile) -> Run:
     return run
 
 
-def _read(path: Path, file: ModelFile | None) -> Run:
+def _read(path: Path, file: ModelFile | None, prompt: "str | Prompt | Meant | None" = None) -> Run:
     contents = read_container(path)
     if contents is None:
-        return replace(_read_foreign(path, file), path=path)
+        from qdiff.capture.readers import read_foreign
+
+        return replace(read_foreign(path, file, prompt), path=path)
     try:
         return _from_contents(*contents, path)
     except QdiffError as error:
         raise type(error)(f"{path}: {error}") from None
-
-
-def _read_foreign(path: Path, file: ModelFile | None) -> Run:
-    raise QdiffError(f"{path} is not a run file. Give safetensors or .npz, with tokens and logits.")
 
 
 def _from_contents(arrays: dict[str, Array], notes: dict[str, str], path: Path) -> Run:

@@ -24,7 +24,7 @@ from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.text.prompt import Prompt
 
-COMPLAINT = re.compile(r"error|failed|assert|requires|must |cannot|not supported", re.IGNORECASE)
+COMPLAINT = re.compile(r"error|failed|assert|requires|must |not supported", re.IGNORECASE)
 NOTABLE_FEATURES = ("AVX2", "AVX512", "AVX512_VNNI", "AMX_INT8", "NEON", "MATMUL_INT8", "SVE")
 
 
@@ -91,6 +91,7 @@ class LlamaCpp(LocalEngine):
         requests, replies = self._child.stdin, self._child.stdout
         assert requests is not None
         assert replies is not None
+        logged = os.fstat(self._log.fileno()).st_size
         try:
             requests.write(json.dumps([method, arguments]).encode() + b"\n")
             requests.flush()
@@ -102,13 +103,13 @@ class LlamaCpp(LocalEngine):
         except (OSError, ValueError):
             reply = {"failure": f"crashed (status {self._child.wait()})"}
         if "error" in reply or "failure" in reply:
-            message = reply.get("error") or self._explain(reply["failure"])
+            message = reply.get("error") or self._explain(reply["failure"], logged)
             self.close()
             raise QdiffError(message)
         return reply
 
-    def _explain(self, failure: str) -> str:
-        self._log.seek(0)
+    def _explain(self, failure: str, logged: int) -> str:
+        self._log.seek(logged)
         lines = self._log.read().decode(errors="replace").splitlines()[-6:]
         reason = next(filter(COMPLAINT.search, lines), lines[-1] if lines else "it gave no reason")
         return f"llama.cpp {failure}: {reason.strip():.300}. Check the flags, or try another build."

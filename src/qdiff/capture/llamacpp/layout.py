@@ -44,7 +44,9 @@ def context_fields(defaults: bytes) -> Fields:
     return {
         **_in_a_row(0, "I", "n_ctx", "n_batch", "n_ubatch"),
         **_in_a_row(threads, "i", "n_threads", "n_threads_batch"),
-        **_in_a_row(enums, "i", "rope_scaling_type", "pooling", "attention", "flash_attn_type"),
+        **_in_a_row(
+            enums, "i", "rope_scaling_type", "pooling_type", "attention_type", "flash_attn_type"
+        ),
         **_in_a_row(enums + 16, "f", "rope_freq_base", "rope_freq_scale", *yarn),
         "yarn_orig_ctx": (enums + 40, "I"),
         "cb_eval": (callback, "P"),

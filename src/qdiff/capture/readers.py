@@ -1,0 +1,86 @@
+"""Reads what other programs save: llama-results, llama-debug, and a server's response."""
+
+import struct
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qdiff.capture.replies import parse_chunks, read_reply
+from qdiff.capture.responses import ResponseReader
+from qdiff.diagnosis.prompts import Meant
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+from qdiff.runs.run import Run
+from qdiff.text.prompt import Prompt, read_text
+
+DEBUG_ENDINGS = ("-tokens.bin", "-prompt.txt", ".bin", ".txt")
+
+
+def read_foreign(path: Path, file: ModelFile | None, prompt: str | Prompt | Meant | None) -> Run:
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(64)
+        if start.startswith(b"GGUF"):
+            return _llama_results(path, start)
+        for ending in DEBUG_ENDINGS:
+            tokens = path.with_name(path.name.removesuffix(ending) + "-tokens.bin")
+            if path.name.endswith(ending) and tokens.exists():
+                return _llama_debug(tokens)
+    except OSError as error:
+        raise QdiffError(
+            f"cannot read {error.filename}: {error.strerror}. Check the path."
+        ) from None
+    # Whatever its encoding, and after any byte-order mark.
+    if (
+        start.replace(b"\0", b"")
+        .lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+        .startswith((b"{", b"data:"))
+    ):
+        return _response(path, file, prompt)
+    if path.name.startswith("llamacpp-"):
+        raise QdiffError(f"{path} needs llama-debug's -tokens.bin beside it. Copy that too.")
+    raise QdiffError(
+        f"{path} is not a run file. Give safetensors or .npz with tokens and logits, the output of "
+        "llama-results or llama-debug, or a server's response."
+    )
+
+
+def _llama_results(path: Path, start: bytes) -> Run:
+    import gguf  # qdiff's own reader is for models, and takes no tensor of integers.
+
+    try:
+        is_results = struct.unpack_from("<Q", start, 8) == (2,)  # Its count of tensors.
+        tensors = {t.name: t.data for t in gguf.GGUFReader(path).tensors} if is_results else {}
+        tokens = np.array(tensors["tokens"])
+        # The dimensions are declared the wrong way round: the data has a row for each token.
+        logits = np.asarray(tensors["logits"]).reshape(len(tokens), -1)
+    except (KeyError, IndexError, ValueError, struct.error):
+        raise QdiffError(
+            f"{path} is a GGUF, but not a whole output of llama-results. "
+            "Give a model with -m, and a run file here."
+        ) from None
+    return Run(tokens, logits, prompt_length=len(tokens), engine="llama-results")
+
+
+def _llama_debug(tokens_path: Path) -> Run:
+    stem = tokens_path.name.removesuffix("-tokens.bin")
+    if stem.endswith("-embeddings"):
+        raise QdiffError(f"{stem}.bin holds embeddings. Run llama-debug without --embedding.")
+    tokens, logits = tokens_path.read_bytes(), tokens_path.with_name(f"{stem}.bin").read_bytes()
+    if not tokens or not logits or len(tokens) % 4 or len(logits) % 4:
+        raise QdiffError(f"the files of {stem} are cut off. Run llama-debug --save-logits again.")
+    return Run(np.frombuffer(tokens, "<i4"), np.frombuffer(logits, "<f4"), engine="llama-debug")
+
+
+def _response(path: Path, file: ModelFile | None, prompt: str | Prompt | Meant | None) -> Run:
+    if file is None:
+        raise QdiffError(f"{path} is a server's response, which needs its model. Give that too.")
+    try:
+        chunks = parse_chunks(read_text(path))
+    except (ValueError, RecursionError):
+        raise QdiffError(f"{path} is not whole JSON. Save the response as it came.") from None
+    try:
+        return replace(ResponseReader(file).run(read_reply(chunks), prompt), engine="a server")
+    except QdiffError as error:
+        raise QdiffError(f"{path}: {error}") from None

@@ -1,0 +1,165 @@
+"""Records Hugging Face transformers."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from qdiff.arrays import Floats
+from qdiff.capture.local import LocalEngine
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+
+DTYPES = ("float32", "bfloat16", "float16")
+ATTENTIONS = ("sdpa", "eager")
+
+# A layer's taps, by the module whose output or input each is.
+OUTPUTS = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "": "out",
+}
+GEMMA_OUTPUTS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+INPUTS = {"self_attn.o_proj": "attn", "mlp.down_proj": "ffn_act"}
+ROTATED = ("attn_q", "attn_k", "attn_q_norm", "attn_k_norm", "rope_q", "rope_k")
+
+
+class Transformers(LocalEngine):
+    """transformers on the GGUF's weights, which it dequantizes itself.
+
+    `checkpoint` runs in their place: a hub name, a folder, or a model that is already loaded.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | ModelFile,
+        *,
+        dtype: str = "float32",
+        device: str = "cpu",
+        attention: str = "sdpa",
+        checkpoint: Any = None,
+    ) -> None:
+        for given, choices in ((dtype, DTYPES), (attention, ATTENTIONS)):
+            if given not in choices:
+                raise QdiffError(f"{given!r} is unknown. Choose from {', '.join(choices)}.")
+        super().__init__(model)
+        try:
+            import torch
+            import transformers
+        except ImportError as error:
+            raise QdiffError(
+                f"{error.name} is not installed. Run `pip install torch transformers accelerate`."
+            ) from None
+        self._torch = torch
+        if isinstance(checkpoint, str | os.PathLike | None):
+            path = self.file.path
+            source = {"use_safetensors": True} if checkpoint else {"gguf_file": path.name}
+            try:
+                checkpoint = transformers.AutoModelForCausalLM.from_pretrained(
+                    checkpoint or path.parent,
+                    dtype=getattr(torch, dtype),
+                    attn_implementation=attention,
+                    trust_remote_code=False,
+                    **source,
+                ).to(device)
+            except Exception as error:  # It raises a dozen kinds, AssertionError among them.
+                reason = str(error).strip().partition("\n")[0]
+                raise QdiffError(
+                    f"transformers could not load the model: {reason:.300} "
+                    "Check the device, or name the model's safetensors with --checkpoint."
+                ) from error
+        self._model: Any = checkpoint
+        is_renamed = "cache" in inspect.signature(checkpoint.forward).parameters
+        self._cache_name = "cache" if is_renamed else "past_key_values"
+        found = checkpoint.get_input_embeddings().weight.shape
+        if found != (wanted := (self._architecture.vocabulary, self._architecture.width)):
+            raise QdiffError(
+                f"the checkpoint's embeddings are {tuple(found)}, and the GGUF's {wanted}. "
+                "Give the checkpoint that the GGUF was made from."
+            )
+        precision = str(checkpoint.dtype).removeprefix("torch.")
+        self.description = (
+            f"transformers {transformers.__version__} ({precision}, {checkpoint.device})"
+        )
+
+    def close(self) -> None:
+        self._model = self._cache = None
+
+    def _begin(self, capacity: int, taps: bool) -> None:
+        if self._model is None:
+            raise QdiffError("this model is closed. Make a new Transformers.")
+        self._cache, self._taps = None, taps
+
+    def _feed(self, ids: Sequence[int], start: int, wanted: int) -> dict[str, Floats]:
+        values: dict[str, Floats] = {}
+
+        def keep(name: str, tensor: Any) -> None:
+            # Some values are [batch, heads, tokens, size] by now.
+            is_by_head = "rope" in name or (
+                tensor.ndim == 4 and self._architecture.name == "gemma3"
+            )
+            rows = (tensor.transpose(1, 2) if is_by_head else tensor).float().cpu().numpy()
+            if name.endswith(ROTATED) and self._architecture.family.pairing == "neighbours":
+                # transformers pairs a head's halves. The GGUF's rows are permuted to be neighbours.
+                rows = rows.reshape(-1, 2, self._architecture.head_size // 2).swapaxes(1, 2)
+            values[name] = rows.reshape(len(ids), -1).copy()
+
+        with self._torch.inference_mode(), ExitStack() as stack:
+            if self._taps:
+                stack.enter_context(_tapped(self._model.get_decoder(), keep))
+            tokens = self._torch.tensor([ids], device=self._model.device)
+            cache = {self._cache_name: self._cache}
+            output = self._model(tokens, **cache, use_cache=True, logits_to_keep=max(wanted, 1))
+        self._cache = output["cache" if "cache" in output else "past_key_values"]
+        logits = output.logits[0].float().cpu().numpy()
+        return values | {"logits": logits[len(logits) - wanted :]}
+
+
+@contextmanager
+def _tapped(decoder: Any, keep: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `keep` with each tap during one forward pass."""
+    code = sys.modules[type(decoder).__module__]
+    rotate, layers = code.apply_rotary_pos_emb, iter(range(len(decoder.layers)))
+
+    def rotate_and_keep(*arguments: Any, **named: Any) -> Any:
+        (q, k), layer = rotate(*arguments, **named), next(layers)
+        keep(f"blk.{layer}.rope_q", q)
+        keep(f"blk.{layer}.rope_k", k)
+        return q, k
+
+    with ExitStack() as stack:
+
+        def hook(module: Any, name: str, is_input: bool = False) -> None:
+            def observe(_: Any, inputs: Any, output: Any) -> None:
+                value = inputs if is_input else output
+                keep(name, value[0] if isinstance(value, tuple) else value)
+
+            stack.enter_context(module.register_forward_hook(observe))
+
+        # The rotation is a function and no module, so it has no hook.
+        stack.enter_context(mock.patch.object(code, "apply_rotary_pos_emb", rotate_and_keep))
+        hook(decoder.embed_tokens, "embed")
+        hook(decoder.norm, "output_norm")
+        for index, layer in enumerate(decoder.layers):
+            modules = dict(layer.named_modules())
+            outputs = OUTPUTS | (GEMMA_OUTPUTS if "pre_feedforward_layernorm" in modules else {})
+            for table in (outputs, INPUTS):
+                for path in table.keys() & modules.keys():
+                    hook(modules[path], f"blk.{index}.{table[path]}", table is INPUTS)
+        yield

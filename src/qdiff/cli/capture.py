@@ -1,0 +1,152 @@
+"""`qdiff capture`: record a real engine or server."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from qdiff.capture import LlamaCpp, Server, Transformers
+from qdiff.capture.local import MAX_TOKENS
+from qdiff.capture.server import TOP
+from qdiff.capture.transformers import ATTENTIONS, DTYPES
+from qdiff.cli import options
+from qdiff.cli.output import note, print_json, progress_bars
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
+from qdiff.reports.terminal.text import counted, printable, size
+from qdiff.runs.run import Run
+from qdiff.text.prompt import read_messages, read_text
+
+ENGINES = ("llama.cpp", "transformers", "server")
+ALIASES = {
+    "llamacpp": "llama.cpp",
+    "llama-cpp": "llama.cpp",
+    "llama-server": "server",
+    "ollama": "server",
+}
+OWN_OPTIONS = {
+    "llama.cpp": ("build", "flags", "taps", "follow", "threads", "context"),
+    "transformers": ("dtype", "device", "attention", "checkpoint", "taps", "follow", "threads"),
+    "server": ("url", "name", "api_key", "top", "keep_penalties"),
+}
+TAKES_FLAGS = True  # What follows `--` is not parsed, and arrives as `args.flags`.
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s ENGINE -m MODEL -p PROMPT -o RUNFILE [options] [-- LLAMA.CPP FLAGS]"
+    parser.add_argument("engine", type=lambda name: ALIASES.get(name, name), choices=ENGINES)
+    options.add_model(parser)
+    options.add_prompt(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="RUNFILE", help="safetensors, or .npz"
+    )
+    options.add_length(parser, MAX_TOKENS)
+    options.add_follow(parser)
+    parser.add_argument("--taps", action="store_true", help="keep every operation's output")
+    options.add_machine(parser)
+
+    group = parser.add_argument_group("llama.cpp", "Its own flags go last: -- -fa off -ctk q8_0")
+    group.add_argument(
+        "--build", type=Path, metavar="PATH", help="its build folder (default: from the PATH)"
+    )
+    group = parser.add_argument_group("transformers")
+    group.add_argument("--dtype", choices=DTYPES, help=f"default: {DTYPES[0]}")
+    group.add_argument("--device", help="as torch names it (default: cpu)")
+    group.add_argument("--attention", choices=ATTENTIONS, help=f"default: {ATTENTIONS[0]}")
+    group.add_argument(
+        "--checkpoint", metavar="REPO_OR_FOLDER", help="run these safetensors in the GGUF's place"
+    )
+    group = parser.add_argument_group("server")
+    group.add_argument("--url", help="of llama-server, Ollama or another with the OpenAI API")
+    group.add_argument("--name", help="what the server calls the model, if it has several")
+    group.add_argument("--api-key", metavar="KEY", help="default: QDIFF_API_KEY")
+    group.add_argument(
+        "--top",
+        type=options.positive,
+        metavar="K",
+        help=f"log-probabilities a step (default: {TOP})",
+    )
+    group.add_argument(
+        "--keep-penalties", action="store_true", help="leave the server's penalties on repeats on"
+    )
+
+
+def main(args: Namespace) -> int:
+    _refuse_others_options(args)
+    file = options.model_of(args)
+    options.require_output(args.output, file)
+    run = _from_server(args, file) if args.engine == "server" else _from_engine(args, file)
+    run.save(args.output)
+
+    if args.json:
+        print_json(
+            {
+                "engine": run.engine,
+                "path": str(args.output),
+                "prompt_tokens": run.prompt,
+                "generated": run.generated,
+                "text": run.text,
+                "rows": len(run.row_positions),
+                "taps": list(run.taps),
+            }
+        )
+    else:
+        print(printable(run.text or ""))
+    held = counted(len(run.row_positions), "row")
+    held += f" and {counted(len(run.taps), 'tap')}" if run.taps else ""
+    note(f"Saved {args.output} ({size(args.output.stat().st_size)}): {held} of {run.engine}.")
+    if not len(run.row_positions):
+        note("The server gave no usable log-probabilities, so only its text can be judged.")
+    return 0
+
+
+def _refuse_others_options(args: Namespace) -> None:
+    for engine, names in OWN_OPTIONS.items():
+        for name in names:
+            if getattr(args, name) and name not in OWN_OPTIONS[args.engine]:
+                spelled = {"flags": "what follows --", "context": "-c"}.get(name)
+                option = spelled or "--" + name.replace("_", "-")
+                raise QdiffError(f"{option} is for {engine}, not {args.engine}. Leave it out.")
+    if args.engine == "server" and not args.url:
+        raise QdiffError("no server was named. Give --url, such as http://localhost:8080.")
+
+
+def _from_engine(args: Namespace, file: ModelFile) -> Run:
+    prompt = options.followed_of(args, file) or options.prompt_of(args, file)
+    with progress_bars() as progress:
+        progress(f"Running {args.engine}")
+        with (
+            _llama_cpp(args, file)
+            if args.engine == "llama.cpp"
+            else _transformers(args, file) as engine
+        ):
+            return engine.run(prompt, args.max_tokens, taps=args.taps)
+
+
+def _llama_cpp(args: Namespace, file: ModelFile) -> LlamaCpp:
+    shared = {"-t": args.threads, "-c": args.context}
+    flags = [word for flag, value in shared.items() if value for word in (flag, value)]
+    return LlamaCpp(file, flags + args.flags, build=args.build)
+
+
+def _transformers(args: Namespace, file: ModelFile) -> Transformers:
+    if args.threads:
+        os.environ["OMP_NUM_THREADS"] = str(args.threads)  # torch reads it as it is imported.
+    names = ("dtype", "device", "attention", "checkpoint")
+    return Transformers(
+        file, **{name: getattr(args, name) for name in names if getattr(args, name)}
+    )
+
+
+def _from_server(args: Namespace, file: ModelFile) -> Run:
+    prompt = options.prompt_of(args, file)
+    api_key = args.api_key or os.environ.get("QDIFF_API_KEY")
+    server = Server(file, args.url, name=args.name, api_key=api_key)
+    settings = {"top": args.top or TOP, "keep_penalties": args.keep_penalties}
+    # A server's own template cannot be told about BOS, the date or another template.
+    is_shaped = any(x is not None for x in (args.bos, args.date, args.chat_template_file))
+    if is_shaped or not prompt.templated:
+        return server.run(prompt, args.max_tokens, **settings)
+    messages = [] if args.system is None else [{"role": "system", "content": args.system}]
+    earlier = [*messages, *(read_messages(args.messages) if args.messages else [])]
+    text = read_text(args.file) if args.file else args.prompt
+    return server.run(text, args.max_tokens, messages=earlier, **settings)
