@@ -48,12 +48,23 @@ def _cuda_vector(weights: Format) -> MatMulRule:
     return MatMulRule(rounding, uncentred=weights.name in WITH_ZERO_POINT)
 
 
+def _cuda_matrix(weights: Format) -> MatMulRule:
+    """ggml's tensor-core kernel. The scale stays in f32, unless it shares a word with a sum."""
+    rounding = replace(Q8_1, from_extreme="factor", totals="codes")
+    if weights.name in (*WITH_MINIMUMS, "Q4_K", "Q5_K"):
+        rounding = replace(rounding, totals="inputs")
+    elif weights.name == "Q2_K":
+        rounding = replace(rounding, block=64)
+    elif weights.name != "Q4_0":
+        rounding = replace(rounding, half_scale=False)
+    # It takes zero points off in integers. Against the codes' sum, a minimum does the same.
+    return MatMulRule(rounding, uncentred=weights.name in WITH_ZERO_POINT)
+
+
 def _candle_cuda(weights: Format, tokens: int) -> MatMulRule:
     if weights.is_float:
         return GPU_FLOAT
-    if tokens > 8 and weights.name in ("Q4_K", "Q5_K"):
-        return MatMulRule(replace(Q8_1, totals="inputs"))
-    return _cuda_vector(weights)
+    return _cuda_vector(weights) if tokens <= 8 else _cuda_matrix(weights)
 
 
 def _llamacpp_cpu(q8_0: BlockRounding, blas: bool = False) -> Policy:
@@ -82,23 +93,14 @@ def _llamacpp_cuda(weights: Format, tokens: int) -> MatMulRule:
     if weights.is_float:
         rounding = {"F16": HALF, "BF16": BFLOAT if tokens > 1 else None}.get(weights.name)
         return replace(GPU_FLOAT, activations=rounding)
-    if tokens <= 8:
-        return _cuda_vector(weights)
-    # The tensor-core kernel keeps the scale in f32, unless it shares a word with the inputs' sum.
-    with_sum = weights.name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")
-    rounding = replace(
-        Q8_1,
-        from_extreme="factor",
-        half_scale=with_sum or weights.name == "Q4_0",
-        totals="inputs" if with_sum else "codes",
-    )
-    return MatMulRule(rounding, uncentred=weights.name in WITH_ZERO_POINT)
+    return _cuda_vector(weights) if tokens <= 8 else _cuda_matrix(weights)
 
 
 def _llamacpp_vulkan(integer_dot: bool) -> Policy:
     def policy(weights: Format, tokens: int) -> MatMulRule:
-        if integer_dot and not weights.is_float:
-            return MatMulRule(replace(Q8_1, from_extreme="both"))
+        is_float_vector = weights.name == "Q6_K" and tokens <= 8
+        if integer_dot and not weights.is_float and not is_float_vector:
+            return MatMulRule(Q8_1, uncentred=weights.name in WITH_ZERO_POINT)
         if tokens <= 8:
             return GPU_FLOAT
         return MatMulRule(HALF, weights="f16", span=16, half_total=True)
