@@ -40,7 +40,7 @@ def devices(probe: bool = True) -> tuple[Device, ...]:
 
 def real_gpu() -> tuple[str | None, list[str]]:
     """The first GPU that is hardware and passes the probe, and what is wrong with any before it."""
-    problems = []
+    problems: list[str] = []
     for backend in GPU_BACKENDS:
         gpu = _gpus(backend)[0]
         if gpu.name and not gpu.software:

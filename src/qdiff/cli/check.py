@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 from qdiff.cli import options
 from qdiff.cli.output import print_json, progress_bars, show
-from qdiff.comparison.sensitivity import MAX_TOKENS, PROMPT, check
+from qdiff.comparison.inputs import MAX_TOKENS
+from qdiff.comparison.sensitivity import PROMPT, check
 from qdiff.numerics.setup import DEVICES, Setup
 from qdiff.reports.terminal.check import report
 

@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from qdiff.cli import options
 from qdiff.cli.output import print_json, progress_bars, show
-from qdiff.comparison.compare import MAX_TOKENS, compare
+from qdiff.comparison.compare import compare
+from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.reports.comparison import as_json
 from qdiff.reports.terminal.comparison import report
 

@@ -11,6 +11,7 @@ from qdiff.comparison.distance import distance
 from qdiff.comparison.results import Distance, Side
 from qdiff.comparison.trials import Trials
 from qdiff.diagnosis.results import PairDiagnosis
+from qdiff.diagnosis.roundings import ACTIVATIONS, HALF_PRECISION, ORDER
 from qdiff.engine.builder import matmul_plan
 from qdiff.files.model_file import ModelFile
 from qdiff.inspection.roundings import matrices, weight_bytes
@@ -19,11 +20,15 @@ from qdiff.numerics.rounding import BlockRounding
 from qdiff.numerics.setup import Setup
 from qdiff.reports.terminal.text import figure, listed
 
-ACTIVATIONS, HALF_PRECISION, ORDER = "activation-quantization", "half-precision", "summation-order"
 # An RMS difference, over the logits' own spread. On SmolLM2 a change of order gives about 2e-6,
 # and the mildest rounding, an f16 cache, about 5e-4.
 FLOAT32_NOISE = 3e-5
 NOTABLE_SHARE = 0.1  # A move under this share of the largest is evidence, but not a cause.
+ONLY_ORDER = PairDiagnosis(
+    "expected",
+    (ORDER,),
+    "The two add the same products in another order. That is as close as float32 gets.",
+)
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,12 @@ def explain(a: Side, b: Side, trials: Trials) -> PairDiagnosis | None:
     """Why two setups' logits differ, or None if their roundings do not account for it."""
     assert a.setup is not None
     assert b.setup is not None
-    sides, file = (a, b), trials.file
+    sides, file, before = (a, b), trials.file, distance(a.shared, b.shared)
+    if _is_float32_noise(before, a):
+        return ONLY_ORDER
     twins = [trials.get(dequantized(setup, file)) for setup in (a.setup, b.setup)]
     moves = [_move(side, side, twin, file) for side, twin in zip(sides, twins, strict=True)]
-    before, left = distance(a.shared, b.shared), distance(twins[0].shared, twins[1].shared)
+    left = distance(twins[0].shared, twins[1].shared)
     how = "dequantized" if a.setup.emulated or b.setup.emulated else "in floats"
     evidence = [
         f"With both sides {how}, the difference goes from {_first(before)} to {_first(left)}."
@@ -78,11 +85,7 @@ def explain(a: Side, b: Side, trials: Trials) -> PairDiagnosis | None:
     moves = [move for move in moves if not _is_float32_noise(move.distance, a)]
     moves.sort(key=_size, reverse=True)
     if not moves:
-        summary = (
-            "Both compute in floats, and add the same products in another order. "
-            "That is as close as float32 gets."
-        )
-        return PairDiagnosis("expected", (ORDER,), summary)
+        return ONLY_ORDER
     notable = [move for move in moves if _size(move) >= NOTABLE_SHARE * _size(moves[0])]
     evidence += [
         f"{move.side} moves by {_first(move.distance)} when it stops rounding {move.rounds}."

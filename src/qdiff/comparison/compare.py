@@ -2,15 +2,14 @@
 
 import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from qdiff.comparison.causes import can_dequantize, dequantized, explain
 from qdiff.comparison.cures import try_cures
-from qdiff.comparison.distance import distance, first_difference, is_greedy, pair_of
+from qdiff.comparison.distance import distance, first_difference, pair_of
+from qdiff.comparison.inputs import Given, name_sides, plan_trials, with_prompt
 from qdiff.comparison.results import Comparison, Cure, Pair, Side
 from qdiff.comparison.trials import Trials, side_of
 from qdiff.diagnosis.judge import Judge
@@ -23,16 +22,10 @@ from qdiff.files.model_file import ModelFile, open_model
 from qdiff.hardware import real_gpu
 from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.setup import Setup
-from qdiff.runs.reading import check_run, load_run
-from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt
-from qdiff.text.tokenizer import Tokenizer
-
-Given = str | os.PathLike[str] | Setup | Run
 
 USUAL_SIDES = ("candle-cpu", "candle-metal")
-MAX_TOKENS = 20
 SEVERITY = ("identical", "expected", "inconclusive", "bug")
 
 
@@ -60,9 +53,9 @@ def compare(
         raise QdiffError(f"the sides are one string. Give a list, such as [{sides!r}, 'exact'].")
     on_gpu, notes = ([], []) if sides else gpu_sides()
     sides = sides or [*USUAL_SIDES, *on_gpu]
-    named = _named([*sides, "reference"] if len(sides) == 1 else sides, file)
+    named = name_sides([*sides, "reference"] if len(sides) == 1 else sides, file)
     given = [side for side in named.values() if isinstance(side, Run)]
-    trials = _trials(file, given, prompt, max_tokens, sampling, context)
+    trials = plan_trials(file, given, prompt, max_tokens, sampling, context)
     trials.threads, trials.progress = threads, progress
     return _Comparer(trials, named, notes).result(reference, cures)
 
@@ -73,86 +66,12 @@ def gpu_sides() -> tuple[list[str], list[str]]:
     return [f"f32@{gpu}", "exact", f"exact@{gpu}"] if gpu else [], problems
 
 
-def _named(sides: Sequence[Given], file: ModelFile) -> dict[str, Setup | Run]:
-    named: dict[str, Setup | Run] = {}
-    seen: Counter[str] = Counter()
-    for side in sides:
-        resolved = _resolve(side, file)
-        name = resolved.name if isinstance(resolved, Run) else str(side)
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = resolved
-    return named
-
-
-def _resolve(side: Given, file: ModelFile) -> Setup | Run:
-    if isinstance(side, Run):
-        check_run(side, file)
-        return side
-    if isinstance(side, str | Setup):
-        try:
-            return Setup.parse(side)
-        except QdiffError:
-            assert isinstance(side, str)
-            if not (Path(side).suffix[1:2].isalpha() or os.sep in side or os.path.exists(side)):  # noqa: PTH110
-                raise
-    return load_run(side, file)
-
-
-def _trials(
-    file: ModelFile,
-    given: list[Run],
-    prompt: str | Prompt | Iterable[int] | Run | None,
-    max_tokens: int | None,
-    sampling: Sampling,
-    context: int | None,
-) -> Trials:
-    tokenizer, anchor, follows = Tokenizer(file), None, False
-    if isinstance(prompt, Run):
-        check_run(prompt, file)
-        anchor, follows = prompt, True
-    elif given:
-        anchor = given[0]
-    elif prompt is None:
-        raise QdiffError("no prompt was given. Use -p TEXT, -f FILE, --tokens or a run file.")
-    if prompt is None:
-        prompt = max((run.prompt for run in given), key=len)
-    start = as_prompt(prompt, file, tokenizer, context)
-
-    if anchor and not follows:
-        anchor = _with_prompt(anchor, start)
-        # A setup that chose for itself would fork at once from tokens that were forced or drawn.
-        drawn = not is_greedy(anchor) or (anchor.sampling or GREEDY).temperature > 0
-        follows = anchor.followed or (drawn and (sampling == GREEDY or anchor.sampling != sampling))
-    if max_tokens is None:
-        max_tokens = len(anchor.tokens) - len(anchor.prompt) + 1 if anchor else MAX_TOKENS
-    if anchor and anchor.prompt != list(start.ids):
-        anchor, follows = None, False
-    return Trials(
-        file,
-        tokenizer,
-        start,
-        max_tokens,
-        sampling,
-        context=context,
-        anchor=anchor,
-        follows=follows,
-    )
-
-
-def _with_prompt(run: Run, prompt: Prompt) -> Run:
-    """A run that does not say where its prompt ends takes the comparison's, if it starts so."""
-    count = len(prompt.ids)
-    if run.prompt_length is None and tuple(run.tokens[:count]) == prompt.ids:
-        return run if len(run.prompt) == count else replace(run, prompt_length=count)
-    return run
-
-
 class _Comparer:
     def __init__(self, trials: Trials, named: dict[str, Setup | Run], notes: list[str]) -> None:
         self.trials, self.tokenizer = trials, trials.tokenizer
         self.notes = notes
         sides = {
-            name: side_of(name, _with_prompt(run, trials.prompt), self.tokenizer)
+            name: side_of(name, with_prompt(run, trials.prompt), self.tokenizer)
             for name, run in named.items()
             if isinstance(run, Run)
         }
@@ -224,21 +143,19 @@ class _Comparer:
     def _judge(self, pair: Pair) -> PairDiagnosis:
         a, b = self.sides[pair.a], self.sides[pair.b]
         if a.run.prompt != b.run.prompt:
-            return self._tokenized_apart(a, b)
+            found = self.judge.compare(a.run, b.run)  # It may know which side is wrong.
+            return found if found.verdict == "bug" else self._tokenized_apart(a, b)
         if pair.identical:
             return PairDiagnosis("identical", (), "Every bit of the logits is the same.")
-        pinned = a.run.setup and a.run.setup.startswith("exact:") and a.run.setup.split("@")[0]
-        if pinned == (b.run.setup or "").split("@")[0] and pair.distance.max_abs_diff != 0:
-            at = first_difference(a.run.step_hashes, b.run.step_hashes)
-            if pair.distance.steps or (at is not None and at < (pair.fork or at + 1)):
-                return PairDiagnosis(
-                    "bug",
-                    (),
-                    f"Both sides say that they ran {pinned}, and so must have the same bits.",
-                    next_step="Check each with `qdiff verify`, and its device with `qdiff check`.",
-                )
-        if self._setups(pair) and (found := explain(a, b, self.trials)):
-            return found
+        if _breaks_exact(a.run, b.run, pair):
+            return PairDiagnosis(
+                "bug",
+                (),
+                "Both sides say that they ran exact, and so must have the same bits.",
+                next_step="Check each with `qdiff verify`, and its device with `qdiff check`.",
+            )
+        if self._setups(pair) and (explained := explain(a, b, self.trials)):
+            return explained
         self.trials.unload()
         return self.judge.compare(a.run, b.run)
 
@@ -301,3 +218,13 @@ class _Comparer:
 
 def _same_tokens(a: Run, b: Run) -> bool:
     return a.tokens.tolist() == b.tokens.tolist()
+
+
+def _breaks_exact(a: Run, b: Run, pair: Pair) -> bool:
+    """Whether two runs of one `exact`, on any devices, differ after the same tokens."""
+    first, second = ((run.setup or "").partition("@")[0] for run in (a, b))
+    if first != second or not first.startswith("exact"):
+        return False
+    if pair.distance.steps:
+        return pair.distance.max_abs_diff != 0
+    return first_difference(a.step_hashes[: pair.fork], b.step_hashes[: pair.fork]) is not None

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from qdiff.backends import cpu
-from qdiff.comparison.compare import MAX_TOKENS
 from qdiff.comparison.distance import distance, first_difference
+from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.diagnosis.results import Verdict
 from qdiff.engine.digest import run_digest, step_hash
 from qdiff.engine.generation import Step, decode

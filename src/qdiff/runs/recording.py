@@ -72,6 +72,7 @@ def record(
         if logits:
             rows += step.logits.tobytes()  # Grows in place, where stacking would hold rows twice.
 
+    spelled = given.text and model.tokenizer.encode(given.text) == list(given.ids)
     setup = str(model.setup)
     if model.setup.is_exact:  # The file must say which `exact` it was, whatever comes later.
         setup = setup.replace(model.setup.numerics.name, f"exact:{exact.VERSION}")
@@ -81,7 +82,7 @@ def record(
         prompt_length=len(given.ids),
         batch_sizes=prompt.batch_sizes if isinstance(prompt, Run) else None,
         next_token=generated[-1],
-        prompt_text=given.text or None,
+        prompt_text=given.text if spelled else None,
         text="".join(texts),
         engine=f"qdiff {__version__}",
         sampling=sampling,

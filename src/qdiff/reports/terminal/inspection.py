@@ -80,7 +80,7 @@ def _facts(file: Inspection) -> Iterator[tuple[str, Cell]]:
 
 
 def _every_tensor(file: Inspection) -> RenderableType:
-    rows = (
+    rows: Iterator[list[Cell]] = (
         [styled(one.name), _shape(one.shape), one.format, size(one.bytes)] for one in file.tensors
     )
     return layout.table(["", "shape", "format", "size"], rows, "lllr")
@@ -91,7 +91,7 @@ def _tensors_by_role(file: Inspection) -> RenderableType:
     for one in file.tensors:
         role = re.sub(r"^blk\.\d+\.", "blk.*.", one.name).removesuffix(".weight")
         roles.setdefault((role, _shape(one.shape)), Counter())[one.format] += 1
-    rows = (
+    rows: Iterator[list[Cell]] = (
         [styled(role), shape, ", ".join(f"{n} {format}" for format, n in formats.most_common())]
         for (role, shape), formats in roles.items()
     )
@@ -131,7 +131,7 @@ def devices_report(devices: Sequence[Device], threads: int) -> Iterator[Renderab
     for one in devices:
         details = [one.isa, one.driver, size(one.memory) if one.memory else None]
         details += ["software"] * one.software
-        probe = {True: styled("passes", GOOD), False: styled("fails", BAD), None: "-"}[one.exact]
+        probe = styled(*{True: ("passes", GOOD), False: ("fails", BAD), None: ("-", "")}[one.exact])
         name = styled(one.name) if one.name else styled("none", QUIET)
         rows.append([one.device, name, ", ".join(filter(None, details)), probe])
     yield layout.table(["device", "name", "", "exact"], rows, "llll")
