@@ -1,0 +1,90 @@
+// Attention's first kernel. A workgroup takes one head of a token's queries, keys or values,
+// rotates and rounds it, and stores it where attend.wgsl reads it.
+{% include "arithmetic.wgsl" %}
+{% include "lanes.wgsl" %}
+{% include "tiles.wgsl" %}
+
+struct Shape { heads: u32, kv_heads: u32, scale: f32 }
+// One buffer of the cache holds `kv_heads` heads, from `first`.
+struct Bank { first: u32, kv_heads: u32, tiles: u32 }
+
+var<uniform> shape: Shape;
+var<storage, read> q: array<vec4f>;
+var<storage, read> k: array<vec4f>;
+var<storage, read> v: array<vec4f>;
+{% if rotated %}
+var<storage, read> angles: array<vec4f>;
+{% endif %}
+var<storage, read_write> queries: array<vec4u>;
+var<uniform> bank: Bank;
+var<storage, read_write> cache: array<u32>;
+
+var<workgroup> peak: atomic<u32>;
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
+    // Along x: the queries that share a head of keys and values, then its key, then its value.
+    let sharers = shape.heads / shape.kv_heads;
+    let is_query = group.x < sharers;
+    let is_key = group.x == sharers;
+    let token = group.z;
+    let kv_head = token * shape.kv_heads + bank.first + group.y;
+    let head = select(kv_head, kv_head * sharers + group.x, is_query);
+    let inside = lane < SIZE / 4u;
+
+    var values = vec4f();
+    if (inside) {
+        let first = head * SIZE / 4u;
+        {% for x in "qk" %}
+        if (is_{{ "query" if x == "q" else "key" }}) {
+            {% if rotated %}
+            values = rotate_{{ x }}(first, lane, SIZE, token * SIZE / 4u);
+            {% else %}
+            values = {{ x }}[first + lane];
+            {% endif %}
+        } else
+        {% endfor %}
+        {
+            values = v[first + lane];
+        }
+    }
+
+    {% if exact %}
+    if (lane == 0u) { atomicStore(&peak, 0u); }  // Old lavapipe does not clear shared memory.
+    workgroupBarrier();
+    atomicMax(&peak, largest(magnitude4(values)));
+    let length = square_root(fold(lane, mul4(values, values)));
+    let by_length = select(0u, magnitude(mul(length, 91f / 128f)), is_query || is_key);
+    let bound = bitcast<f32>(max(atomicLoad(&peak), by_length));
+    require_finite(magnitude(bound));
+    let codes = bitcast<vec4u>(vec4i(round(mul4(values, vec4(factor_for(bound, FLOOR))))));
+    let scale = scale_for(bound, FLOOR);
+    let words = (codes.xz & vec2(0xffffu)) | (codes.yw << vec2(16u));
+    {% else %}
+    let codes = bitcast<vec4u>(values);
+    let scale = 1f;
+    let words = {{ "bitcast<vec4u>(to_half4(values))" if half_cache else "codes" }};
+    {% endif %}
+    if (!inside) { return; }
+
+    if (is_query) {
+        queries[head * RECORD / 4u + lane] = codes;
+        if (lane == 0u) {
+            let in_bits = mul(scale, mul(shape.scale, LOG2_E));
+            queries[(head * RECORD + SIZE) / 4u] = vec4(bitcast<u32>(in_bits));
+        }
+        return;
+    }
+    let position = now.start + token;
+    let tile = (group.y * bank.tiles + position / TILE) * TILE_WORDS;
+    let slot = position % TILE;
+    let word = 4u * lane / PER_WORD;
+    let of_key = (word / 4u * TILE + slot) * 4u + word % 4u;
+    let at = tile + select(PLANE + slot * SIZE / PER_WORD + word, of_key, is_key);
+    {% for i in range(2 if exact else 4) %}
+    cache[at + {{ i }}u] = words[{{ i }}];
+    {% endfor %}
+    {% if exact %}
+    if (lane == 0u) { cache[tile + 2u * PLANE + select(TILE, 0u, is_key) + slot] = bitcast<u32>(scale); }
+    {% endif %}
+}

@@ -1,0 +1,234 @@
+"""Runs a graph's launches: gives its values buffers, records commands and reads results back."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.backends.interface import Segment
+from qdiff.backends.webgpu.device import Buffer, Device, Kernel
+from qdiff.backends.webgpu.layout import Cache
+from qdiff.backends.webgpu.plan import Grid, Launch, Planner, Rows, Step, Value, pitch
+from qdiff.engine.graph import Input
+from qdiff.errors import QdiffError
+from qdiff.numerics import exact
+
+SPLIT_TOKENS = 4  # Up to here, attention has too few queries to fill a GPU without its tiles.
+# A prefill goes to the queue in pieces, as systems reset a GPU that one submission holds too long.
+LAUNCHES_PER_SUBMISSION = 32
+FAULT_BYTES = 4
+
+Dispatch = tuple[Kernel, Any, Grid, int | None]  # With its bind group, and its cache's layer.
+
+
+class WebGpuProgram:
+    def __init__(self, device: Device, planner: Planner) -> None:
+        self._device, self._graph = device, planner.graph
+        self._launches = list(planner.launches())
+        nodes = self._graph.nodes
+        self._inputs = [planner.value(node.name) for node in nodes if isinstance(node.op, Input)]
+        self._outputs = [planner.value(name) for name in dict.fromkeys(self._graph.outputs)]
+        self._homes = _share_buffers(self._launches, [*self._inputs, *self._outputs])
+        self._token_tile = planner.tuning.tile_tokens
+        self._most = {rows: self._most_rows(rows) for rows in ("tokens", "wanted", "parts")}
+
+        self._room: dict[Rows, int] = {"tokens": 0, "wanted": 0, "parts": 0}
+        self._buffers: dict[Value, Buffer] = {}
+        self._groups: dict[tuple[Launch, Kernel], Any] = {}
+        self._recent: tuple[object, list[Dispatch]] = None, []
+        self._now = device.buffer(32, "UNIFORM|COPY_DST")
+        self._fault = device.buffer(FAULT_BYTES)
+        self._results: Buffer = None
+
+    def run(self, inputs: Mapping[str, Floats], segments: Sequence[Segment]) -> dict[str, Floats]:
+        results, row = [], 0
+        for segment in segments:
+            for step in self._steps(segment):
+                rows = {x.name: inputs[x.name][row : row + step.tokens] for x in self._inputs}
+                results.append(self._run(step, segment.cache, rows))
+                row += step.tokens
+        if len(results) == 1:
+            return results[0]
+        return {name: np.vstack([result[name] for result in results]) for name in results[0]}
+
+    def _most_rows(self, rows: Rows) -> int:
+        """How many rows of this kind the device's limits allow in a step."""
+        sizes = [x.row_bytes for x in self._homes.values() if x.rows == rows]
+        # All outputs come back in one buffer, which both kinds of rows share.
+        sizes.append(2 * sum(x.row_bytes for x in self._outputs if x.rows == rows) + FAULT_BYTES)
+        most = min(self._device.buffer_limit // max(sizes), self._device.grid_limit)
+        if most < self._token_tile:
+            raise QdiffError(
+                f"this model's rows are too wide for {self._device.description}. Run on the CPU."
+            )
+        return most - most % self._token_tile
+
+    def _steps(self, segment: Segment) -> Iterator[Step]:
+        done = 0
+        while done < segment.tokens:
+            unwanted = max(0, segment.tokens - segment.wanted - done)
+            most = min(self._most["tokens"], self._most["parts"], unwanted + self._most["wanted"])
+            tokens = min(segment.tokens - done, most)
+            yield self._step(segment.start + done, tokens, max(0, tokens - unwanted))
+            done += tokens
+
+    def _step(self, start: int, tokens: int, wanted: int) -> Step:
+        step = Step(start, tokens, wanted, split=True)
+        fits = tokens <= SPLIT_TOKENS and step.count("parts") <= self._most["parts"]
+        return step if fits else replace(step, split=False)
+
+    def _run(
+        self, step: Step, cache: Cache | None, inputs: Mapping[str, Floats]
+    ) -> dict[str, Floats]:
+        queue = self._device.queue
+        self._reserve(step)
+        now = struct.pack("5I", 0, step.start, step.tokens, step.wanted, step.split)
+        queue.write_buffer(self._now, 0, now)
+        for value in self._inputs:
+            x = inputs[value.name]
+            if padding := pitch(x.shape[1]) - x.shape[1]:
+                x = np.pad(x, ((0, 0), (0, padding)))
+            queue.write_buffer(self._buffers[value], 0, x)
+
+        for commands in self._take_recorded(step, cache) or self._record(step, cache):
+            queue.submit([commands])
+        if cache is not None and step.tokens == 1:
+            # A command buffer runs only once, so record the next token's while the GPU works.
+            following = self._step(step.start + 1, 1, step.wanted)
+            if following.count("parts") <= self._room["parts"]:
+                cache.next_step = self._results, following, list(self._record(following, cache))
+        return self._read(step)
+
+    def _take_recorded(self, step: Step, cache: Cache | None) -> list[Any]:
+        if cache is None or cache.next_step is None:
+            return []
+        (results, planned, commands), cache.next_step = cache.next_step, None
+        return commands if results is self._results and planned == step else []
+
+    def _reserve(self, step: Step) -> None:
+        """Grow the buffers, by doubling, until the step fits."""
+        if all(step.count(rows) <= room for rows, room in self._room.items()):
+            return
+        room = {
+            rows: min(
+                max(old, self._token_tile, 1 << max(0, step.count(rows) - 1).bit_length()),
+                self._most[rows],
+            )
+            for rows, old in self._room.items()
+        }
+        self._room = dict.fromkeys(room, 0)
+        self._buffers, self._groups, self._recent, self._results = {}, {}, (None, []), None
+        sizes = {home: room[home.rows] * home.row_bytes for home in self._homes.values()}
+        results = FAULT_BYTES + sum(room[x.rows] * x.row_bytes for x in self._outputs)
+        total, cure = results + sum(sizes.values()), "Use a smaller model or context (-c)."
+        with self._device.allocating(total, "a step's activations", cure):
+            buffers = {home: self._device.buffer(size) for home, size in sizes.items()}
+            self._results = self._device.buffer(results, "MAP_READ|COPY_DST")
+        self._buffers = {value: buffers[home] for value, home in self._homes.items()}
+        self._room = room
+
+    def _dispatches(self, step: Step) -> list[Dispatch]:
+        # Steps differ in their dispatches only when a tile of keys begins or leaves a window.
+        windows = {op.window for op in self._graph.attentions} if step.split else ()
+        key = step.tokens, step.wanted, step.split, [step.tiles(window) for window in windows]
+        if key != self._recent[0]:
+            launches = (launch for launch in self._launches if step.count(launch.rows))
+            self._recent = key, [self._dispatch(launch, step) for launch in launches]
+        return self._recent[1]
+
+    def _dispatch(self, launch: Launch, step: Step) -> Dispatch:
+        options, grid = launch.configure(step)
+        kernel = self._device.kernel(launch.kernel, **options)
+        if (launch, kernel) not in self._groups:
+            buffers = {
+                name: self._buffers[x] if isinstance(x, Value) else x
+                for name, x in launch.buffers.items()
+            }
+            shape = self._device.shape(kernel, launch.shape)
+            buffers |= {"now": self._now, "fault": self._fault, "shape": shape}
+            self._groups[launch, kernel] = self._device.bind(kernel, 0, buffers)
+        return kernel, self._groups[launch, kernel], grid, launch.layer
+
+    def _record(self, step: Step, cache: Cache | None) -> Iterator[Any]:
+        dispatches = self._dispatches(step)
+        count = len(dispatches) + 1 if step.tokens == 1 else LAUNCHES_PER_SUBMISSION
+        for first in range(0, len(dispatches) + 1, count):
+            encoder = self._device.gpu.create_command_encoder()
+            if first == 0:
+                encoder.clear_buffer(self._fault)
+            _encode(encoder.begin_compute_pass(), dispatches[first : first + count], cache)
+            if first + count > len(dispatches):
+                encoder.copy_buffer_to_buffer(self._fault, 0, self._results, 0, FAULT_BYTES)
+                for value, offset, size in self._spans(step):
+                    if size:
+                        source = self._buffers[value]
+                        encoder.copy_buffer_to_buffer(source, 0, self._results, offset, size)
+            yield encoder.finish()
+
+    def _spans(self, step: Step) -> Iterator[tuple[Value, int, int]]:
+        """Where each output lies in the buffer of results."""
+        offset = FAULT_BYTES
+        for value in self._outputs:
+            size = step.count(value.rows) * value.row_bytes
+            yield value, offset, size
+            offset += size
+
+    def _read(self, step: Step) -> dict[str, Floats]:
+        results, outputs = self._results, {}
+        self._room, room = dict.fromkeys(self._room, 0), self._room  # In case the wait is cut off.
+        try:
+            results.map_sync("READ_NOSYNC")
+        except RuntimeError as error:
+            raise QdiffError(
+                f"{self._device.description} stopped answering. Run on the CPU, or try again."
+            ) from error
+        memory = np.frombuffer(results.read_mapped(copy=False), np.float32)
+        faulted = bool(memory[:1].view(np.uint32)[0])
+        for value, offset, size in self._spans(step):
+            rows = memory[offset // 4 : (offset + size) // 4].reshape(-1, value.row_bytes // 4)
+            outputs[value.name] = rows[:, : self._graph.named[value.name].width].copy()
+        memory = rows = np.empty(0, np.float32)  # The mapping cannot end while arrays view it.
+        results.unmap()
+        self._room = room
+        if faulted:
+            raise QdiffError(exact.NOT_FINITE)
+        return outputs
+
+
+def _encode(compute: Any, dispatches: Sequence[Dispatch], cache: Cache | None) -> None:
+    current = None
+    for kernel, group, (x, y, z), layer in dispatches:
+        if kernel is not current:
+            compute.set_pipeline(kernel.pipeline)
+            current = kernel
+        compute.set_bind_group(0, group)
+        if layer is None:
+            compute.dispatch_workgroups(x, y, z)
+            continue
+        assert cache is not None
+        for bank in cache.layers[layer]:
+            compute.set_bind_group(1, cache.group(bank, kernel))
+            compute.dispatch_workgroups(x, bank.kv_heads, z)
+    compute.end()
+
+
+def _share_buffers(launches: Sequence[Launch], kept: Sequence[Value]) -> dict[Value, Value]:
+    """For each value, the first value that used its buffer."""
+    used = [[x for x in launch.buffers.values() if isinstance(x, Value)] for launch in launches]
+    last_use = {value: index for index, values in enumerate(used) for value in values}
+    last_use |= dict.fromkeys(kept, len(used))
+    homes = {value: value for value in kept}
+    free: defaultdict[tuple[Rows, int], list[Value]] = defaultdict(list)
+    for index, values in enumerate(used):
+        for value in values:
+            if value not in homes:
+                spare = free[value.rows, value.row_bytes]
+                homes[value] = spare.pop() if spare else value
+        for value in dict.fromkeys(values):
+            if last_use[value] == index:
+                free[value.rows, value.row_bytes].append(homes[value])
+    return homes
