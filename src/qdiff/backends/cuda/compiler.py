@@ -1,0 +1,124 @@
+"""Compiles the kernels with NVRTC, and keeps the results in the user's cache."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from cuda.bindings import nvrtc
+
+from qdiff.errors import QdiffError
+from qdiff.numerics import exact
+from qdiff.storage import cache_folder, replacing
+
+KERNELS = Path(__file__).with_name("kernels")
+# `exact` depends on these: each operator is one IEEE operation.
+IEEE = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+OPTIONS = ("--std=c++17", "-default-device", *IEEE)
+CHECKSUM_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file of kernels, and the macros that specialize it."""
+
+    file: str
+    macros: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, file: str, **macros: int | str) -> "Source":
+        macros = {"EXACT": 1} | macros
+        return cls(file, tuple((k, v if isinstance(v, str) else int(v)) for k, v in macros.items()))
+
+
+@dataclass(frozen=True)
+class Target:
+    """Compute capabilities, such as 90: of the GPU, and of the instructions that kernels use."""
+
+    architecture: int
+    features: int
+
+
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    except RuntimeError as error:
+        raise QdiffError(
+            "NVRTC, which compiles the CUDA kernels, is not installed. "
+            "In qdiff's folder, run pip install '.[cuda]'."
+        ) from error
+
+
+def build_all(sources: Iterable[Source], target: Target) -> dict[Source, bytes]:
+    """Machine code for each source: from the cache, or compiled side by side."""
+    distinct = list(dict.fromkeys(sources))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(distinct, pool.map(lambda s: _cached(s, target), distinct), strict=True))
+
+
+def build(source: Source, target: Target) -> bytes:
+    """Compile one source, without the cache. It needs no GPU."""
+    nvrtc_version()
+    if target.architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise QdiffError(
+            f"NVRTC {nvrtc_version()[0]}.{nvrtc_version()[1]} cannot compile for compute "
+            f"capability {target.architecture / 10}. Upgrade the cuda extra."
+        )
+    files, options = _files(), _options(source, target)
+    names, texts = [name.encode() for name in files], list(files.values())
+    _, program = nvrtc.nvrtcCreateProgram(files[source.file], b"kernel", len(files), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"{source} does not compile:\n{log.decode().rstrip(chr(0))}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _cached(source: Source, target: Target) -> bytes:
+    recipe = repr((nvrtc_version(), source.file, _options(source, target))).encode()
+    name = hashlib.sha256(b"".join([recipe, *_files().values()])).hexdigest()[:32]
+    path = cache_folder() / "cuda" / f"{name}.cubin"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        # The driver trusts a cubin's offsets, so a damaged one must not reach it.
+        cubin, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
+        if hashlib.sha256(cubin).digest() == checksum:
+            return cubin
+    cubin = build(source, target)
+    # A cache that cannot be written only costs time.
+    with suppress(QdiffError), replacing(path) as scratch:
+        scratch.write_bytes(cubin + hashlib.sha256(cubin).digest())
+    return cubin
+
+
+def _options(source: Source, target: Target) -> list[str]:
+    macros = (*source.macros, ("CAPABILITY", target.features))
+    return [*OPTIONS, f"-arch=sm_{target.architecture}", *(f"-D{k}={v}" for k, v in macros)]
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    files = {path.name: path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))}
+    return files | {"constants.cuh": _constants().encode()}
+
+
+def _constants() -> str:
+    """The definition's numbers as macros, so that they are written once."""
+    lines = []
+    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2", "GELU"):
+        value = getattr(exact, name)
+        literals = ", ".join(f"{float(x).hex()}f" for x in np.atleast_1d(value))
+        lines.append(f"#define {name} " + (f"{{{literals}}}" if np.ndim(value) else literals))
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,30 @@
+"""What the launches of one step are made from."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qdiff.backends.cuda.device import Device
+from qdiff.backends.cuda.weights import WeightStore
+from qdiff.engine import graph as ops
+
+
+@dataclass(frozen=True)
+class Frame:
+    device: Device
+    weights: WeightStore
+    is_exact: bool
+    segments: tuple[tuple[int, int], ...]  # Tokens, and wanted tokens.
+    rows: Mapping[str, int]  # Of each value.
+    addresses: Mapping[str, int]
+    places: int  # The address of each token's `Place`.
+    scratch: int  # Of memory that lasts for one task.
+    failed: int  # Of the word that a kernel sets when it meets an infinity or a NaN.
+
+    def address(self, name: str | None) -> int:
+        return 0 if name is None else self.addresses[name]
+
+    def norm(self, op: ops.Norm | None) -> bytes:
+        """A `Norm` struct."""
+        weight, epsilon = (op.weight, op.epsilon) if op else (None, 0)
+        return struct.pack("<Qf4x", self.weights.vector(weight, self.is_exact), epsilon)

@@ -1,0 +1,40 @@
+// What the attention kernels share: their arguments, and where the cache is.
+#pragma once
+
+#include "numerics.cuh"
+
+// A token's sequence and position. These come from memory, so that one CUDA graph serves them all.
+struct Place {
+  u8* const* cache;  // Scratch memory for decode, then each layer's keys and values.
+  u32 position;
+
+  template <class T>
+  DEVICE T* part(u32 index) const {
+    u8* address = cache[index];
+    __builtin_assume(__isGlobal(address));
+    return (T*)address;
+  }
+};
+
+// The norm and the rotation that queries or keys still need. Either may be null.
+struct Heads {
+  const float* values;  // [tokens, heads, HEAD_SIZE]
+  const float* angles;
+  Norm norm;
+};
+
+struct Attention {
+  Heads queries, keys;
+  const float* values;
+  float* out;
+  const Place* places;
+  int* failed;
+  u32 layer, heads, kv_heads, window;
+  float scale;
+
+  DEVICE u32 group() const { return heads / kv_heads; }
+  DEVICE u32 oldest_seen(u32 position) const { return position + 1 - min(window, position + 1); }
+  DEVICE bool sees(u32 position, u32 key) const { return position - key < window; }
+};
+
+constexpr int STEPS = HEAD_SIZE / 32;  // A warp holds a head with element 32i + lane in slot i.

@@ -1,0 +1,48 @@
+// The small operations on their own, for when no fusion takes them.
+#include "numerics.cuh"
+
+template <class Value>
+DEVICE void fill(float* out, u32 count, Value value) {
+  release_next_kernel();
+  await_previous_kernel();
+  float values[4];
+  const u32 first = 1024 * blockIdx.x + threadIdx.x;
+  UNROLL for (u32 i = 0; i < 4; i++) values[i] = value(min(first + 256 * i, count - 1));
+  UNROLL for (u32 i = 0; i < 4; i++) if (first + 256 * i < count) out[first + 256 * i] = values[i];
+}
+
+KERNEL(256) copy(float* out, u32 count, const float* x) {
+  fill(out, count, [&](u32 i) { return x[i]; });
+}
+
+KERNEL(256) to_half(float* out, u32 count, const float* x) {
+  fill(out, count, [&](u32 i) { return round_to_half(x[i]); });
+}
+
+KERNEL(256) add(float* out, u32 count, const float* x, const float* y) {
+  fill(out, count, [&](u32 i) { return flush(x[i] + y[i]); });
+}
+
+KERNEL(256) gate(float* out, u32 count, const float* x, const float* up, Activation activation) {
+  fill(out, count, [&](u32 i) { return flush(activate(activation, x[i]) * up[i]); });
+}
+
+KERNEL(256)
+rope(float* out, u32 count, const float* x, const float* angles, u32 width, u32 size,
+     Pairing pairing) {
+  fill(out, count, [&](u32 i) {
+    const float* head = x + i / size * size;
+    return rotate([&](int j) { return head[j]; }, i % size, size, pairing,
+                  angles + i / width * size);
+  });
+}
+
+// A thread block takes one run of `size` values.
+KERNEL(256) rms_norm(float* out, const float* x, u32 size, Norm norm, int* failed) {
+  release_next_kernel();
+  await_previous_kernel();
+  const u64 first = u64(blockIdx.x) * size;
+  const float factor = norm.factor(row_squares<256>(x + first, size), size, failed);
+  for (u32 i = threadIdx.x; i < size; i += 256)
+    out[first + i] = flush(x[first + i] * factor * norm.weight[i]);
+}

@@ -1,0 +1,61 @@
+// Attention under `f32`. Queries and keys come normalized and rotated.
+#include "attention.cuh"
+
+constexpr u32 WARPS = 16;
+
+struct Entry {
+  float key[HEAD_SIZE], value[HEAD_SIZE];
+};
+
+// [positions, kv_heads]
+DEVICE Entry* entries_of(const Attention& a, Place place) {
+  return place.part<Entry>(1 + a.layer);
+}
+
+// The grid is (key/value heads, tokens).
+KERNEL(HEAD_SIZE) store_floats(Attention a) {
+  release_next_kernel();
+  await_previous_kernel();
+  const Place place = a.places[blockIdx.y];
+  Entry& entry = entries_of(a, place)[u64(place.position) * a.kv_heads + blockIdx.x];
+  const u64 at = (u64(blockIdx.y) * a.kv_heads + blockIdx.x) * HEAD_SIZE + threadIdx.x;
+  entry.key[threadIdx.x] = a.keys.values[at];
+  entry.value[threadIdx.x] = a.values[at];
+}
+
+// The grid is (heads, tokens). Each warp keeps a softmax over its share of the keys.
+KERNEL(32 * WARPS) attend_floats(Attention a) {
+  __shared__ float peaks[WARPS], masses[WARPS], mixes[WARPS][HEAD_SIZE];
+  release_next_kernel();
+  await_previous_kernel();
+  const Place place = a.places[blockIdx.y];
+  const Entry* entries = entries_of(a, place) + blockIdx.x / a.group();
+  const u64 first = (u64(blockIdx.y) * a.heads + blockIdx.x) * HEAD_SIZE;
+
+  float query[STEPS], mix[STEPS] = {}, peak = -infinity(), mass = 0;
+  UNROLL for (int i = 0; i < STEPS; i++) query[i] = a.queries.values[first + 32 * i + lane()];
+  _Pragma("unroll 4")
+  for (u32 key = a.oldest_seen(place.position) + warp(); key <= place.position; key += WARPS) {
+    const Entry& entry = entries[u64(key) * a.kv_heads];
+    float dot = 0;
+    UNROLL for (int i = 0; i < STEPS; i++) dot = fmaf(query[i], entry.key[32 * i + lane()], dot);
+    const float score = sum_over<32>(dot) * a.scale, new_peak = fmaxf(peak, score);
+    const float fade = expf(peak - new_peak), odds = expf(score - new_peak);
+    peak = new_peak, mass = fmaf(mass, fade, odds);
+    UNROLL for (int i = 0; i < STEPS; i++)
+      mix[i] = fmaf(mix[i], fade, odds * entry.value[32 * i + lane()]);
+  }
+  if (lane() == 0) peaks[warp()] = peak, masses[warp()] = mass;
+  UNROLL for (int i = 0; i < STEPS; i++) mixes[warp()][32 * i + lane()] = mix[i];
+  __syncthreads();
+
+  if (threadIdx.x >= HEAD_SIZE) return;
+  float total_mass = 0, total_mix = 0;
+  UNROLL for (u32 i = 0; i < WARPS; i++) peak = fmaxf(peak, peaks[i]);
+  UNROLL for (u32 i = 0; i < WARPS; i++) {
+    const float fade = expf(peaks[i] - peak);
+    total_mass = fmaf(masses[i], fade, total_mass);
+    total_mix = fmaf(mixes[i][threadIdx.x], fade, total_mix);
+  }
+  a.out[first + threadIdx.x] = total_mix / total_mass;
+}

@@ -1,0 +1,173 @@
+// Prefill's matrix product under `exact`, on integer tensor cores. It is bound by the float
+// operations that scale each block's dot product.
+//
+// A thread block owns ROWS x TOKENS results, and a warp M x N tiles of 16 rows x 8 tokens. The
+// warps multiply STAGE blocks from one buffer of shared memory while the next are fetched, and
+// then unpack those into the other buffer.
+#include "products.cuh"
+
+constexpr u32 THREADS = 32 * WARPS_M * WARPS_N, ROWS = 16 * M * WARPS_M, OCTETS = N * WARPS_N;
+constexpr u32 STAGES = 8 / STAGE;  // In a chunk.
+constexpr int TURNS_UNROLLED = UNROLLED;
+
+template <class F>
+struct Stage {
+  static constexpr u32 BLOCKS = STAGE * F::PARTS;
+  Octet activations[STAGE][OCTETS];
+  uint4 codes[BLOCKS][2][ROWS];
+  float4 scales[BLOCKS][ROWS];  // Each group's scale and minimum.
+};
+
+// One group's dot products for 16 rows x 8 tokens: `256 * high + low`, rounded once.
+template <class F>
+DEVICE void dot_products(float (&dots)[4], uint4 weights, uint4 x, int group) {
+  const auto add = [&](int (&sums)[4], u32 front, u32 back) {
+    if (F::GROUPS == 1)
+      mma32(sums, weights, front, back);
+    else if (group == 0)
+      mma16(sums, weights.x, weights.y, front);
+    else
+      mma16(sums, weights.z, weights.w, back);
+  };
+  int sums[4] = {};
+  add(sums, x.x, x.y);
+#if CONVERT == 2
+  int low[4] = {};
+  add(low, x.z, x.w);
+  UNROLL for (int i = 0; i < 4; i++) dots[i] = float(256 * sums[i] + low[i]);
+#else
+  UNROLL for (int i = 0; i < 4; i++) sums[i] *= 256;
+  add(sums, x.z, x.w);
+  UNROLL for (int i = 0; i < 4; i++) dots[i] = float(sums[i]);
+#endif
+}
+
+template <class F>
+DEVICE void add_stage(float (&sums)[M][N][4], const Stage<F>& stage) {
+  const u32 first_row = warp() % WARPS_M * 16 * M, first_octet = warp() / WARPS_M * N;
+  const u32 g = lane() / 4, t = lane() % 4;
+#pragma unroll TURNS_UNROLLED
+  for (u32 b = 0; b < stage.BLOCKS; b++) {
+    uint4 x[N];
+    float4 x_scales[N][2];
+    UNROLL for (int n = 0; n < N; n++) {
+      const Octet& octet = stage.activations[b / F::PARTS][first_octet + n];
+      x[n] = octet.codes[g][t];
+      UNROLL for (int i = 0; i < 2; i++) x_scales[n][i] = octet.scales[2 * t + i];
+    }
+    UNROLL for (int m = 0; m < M; m++) {
+      const u32 row = first_row + 16 * m;
+      const uint4 weights = load_operand(&stage.codes[b][lane() / 16][row + lane() % 16]);
+      const float4 scales[2] = {stage.scales[b][row + g], stage.scales[b][row + g + 8]};
+      UNROLL for (int n = 0; n < N; n++) UNROLL for (int group = 0; group < F::GROUPS; group++) {
+        float dots[4];
+        dot_products<F>(dots, weights, x[n], group);
+        UNROLL for (int i = 0; i < 4; i++) {
+          const float4 of_row = scales[i / 2], of_token = x_scales[n][i % 2];
+          sums[m][n][i] += dots[i] * ((group ? of_row.z : of_row.x) * of_token.x);
+          if (F::MINIMUMS)
+            sums[m][n][i] -= (group ? of_row.w : of_row.y) * Octet::total<F>(of_token, group);
+        }
+      }
+    }
+  }
+}
+
+template <class F>
+DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32 tokens, u32 chunks,
+                     const float* residual) {
+  Stage<F>* buffers = (Stage<F>*)dynamic_shared;
+  constexpr u32 EACH = Stage<F>::BLOCKS * ROWS / THREADS;  // Blocks that a thread unpacks.
+  static_assert(EACH > 0 && THREADS % ROWS == 0, "the threads must share a stage evenly");
+  // With a gate, the lower half of each 16 rows is `up`'s, so that a lane ends with both sides.
+  const auto matrix_row = [&](u32 row) {
+    row += (blockIdx.y - matrix.first_block) * ROWS;
+    return GATED ? row / 16 * 8 + row % 8 : row;
+  };
+  const u32 own_row = threadIdx.x % ROWS, own_block = threadIdx.x / ROWS * EACH;
+  const u32 source_row = min(matrix_row(own_row), matrix.rows - 1);
+  const u8* tiles = (GATED && own_row & 8 ? up.weights : matrix.weights) +
+                    u64(source_row / 32) * chunks * F::TILE_BYTES;
+  const u32 stride = gridDim.x * OCTETS;
+
+  Packed packed[EACH];
+  const auto block_in_chunk = [&](u32 stage, u32 i) {
+    return stage % STAGES * Stage<F>::BLOCKS + own_block + i;
+  };
+  const auto fetch = [&](u32 stage) {
+    const Chunk chunk = {tiles + stage / STAGES * F::TILE_BYTES, source_row % 32};
+    UNROLL for (u32 i = 0; i < EACH; i++) packed[i] = F::fetch(chunk, block_in_chunk(stage, i));
+    // Each block of activations is copied by its own threads.
+    constexpr u32 QUADS = OCTETS * sizeof(Octet) / 16, COPIERS = THREADS / STAGE;
+    const u32 b = threadIdx.x / COPIERS, first = threadIdx.x % COPIERS;
+    const Octet* from = x + u64(stage * STAGE + b) * stride + blockIdx.x * OCTETS;
+    uint4* to = (uint4*)buffers[stage % 2].activations[b];
+    UNROLL for (u32 i = 0; i < QUADS; i += COPIERS)
+      if (i + first < QUADS) copy_to_shared(to + first + i, (const uint4*)from + first + i);
+  };
+  const auto publish = [&](u32 stage) {
+    Stage<F>& to = buffers[stage % 2];
+    UNROLL for (u32 i = 0; i < EACH; i++) {
+      const Block w = F::unpack(packed[i], block_in_chunk(stage, i));
+      to.codes[own_block + i][0][own_row] = {w.codes[0], w.codes[1], w.codes[2], w.codes[3]};
+      to.codes[own_block + i][1][own_row] = {w.codes[4], w.codes[5], w.codes[6], w.codes[7]};
+      to.scales[own_block + i][own_row] = {w.scale[0], w.minimum[0], w.scale[1], w.minimum[1]};
+    }
+    await_copies();
+    __syncthreads();
+  };
+
+  float totals[M][N][4] = {}, sums[M][N][4] = {};
+  float4* parked = (float4*)((u8*)dynamic_shared + PARKED) + threadIdx.x;
+  if (PARKED) UNROLL for (int i = 0; i < M * N; i++) parked[i * THREADS] = {0, 0, 0, 0};
+  await_previous_kernel();
+  fetch(0);
+  _Pragma("unroll 1") for (u32 stage = 0; stage < chunks * STAGES; stage++) {
+    publish(stage);
+    if (stage + 1 < chunks * STAGES) fetch(stage + 1);
+    add_stage<F>(sums, buffers[stage % 2]);
+    if (stage % STAGES != STAGES - 1) continue;
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) {
+      float(&sum)[4] = sums[m][n];
+      if (PARKED) {
+        float4& p = parked[(m * N + n) * THREADS];
+        p = {p.x + sum[0], p.y + sum[1], p.z + sum[2], p.w + sum[3]};
+      }
+      UNROLL for (int i = 0; i < 4; i++) totals[m][n][i] += sum[i], sum[i] = 0;
+    }
+  }
+  if (PARKED) UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) {
+    const float4 p = parked[(m * N + n) * THREADS];
+    totals[m][n][0] = p.x, totals[m][n][1] = p.y, totals[m][n][2] = p.z, totals[m][n][3] = p.w;
+  }
+
+  const u32 lane_row = warp() % WARPS_M * 16 * M + lane() / 4;
+  const u32 lane_token = 8 * (blockIdx.x * OCTETS + warp() / WARPS_M * N) + lane() % 4 * 2;
+  const auto for_each_result = [&](auto act) {
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++)
+      UNROLL for (int i = 0; i < (GATED ? 2 : 4); i++) {
+        const u32 row = matrix_row(lane_row + 16 * m + i / 2 * 8);
+        const u32 token = lane_token + 8 * n + i % 2;
+        if (row < matrix.rows && token < tokens)
+          act(&totals[m][n][i], row, u64(token) * matrix.rows + row);
+      }
+  };
+  // All loads come before the first store, which they could not pass.
+  if (matrix.bias) for_each_result([&](float* y, u32 row, u64) { *y += matrix.bias[row]; });
+  if constexpr (GATED) {
+    if (up.bias) for_each_result([&](float* y, u32 row, u64) { y[2] += up.bias[row]; });
+    for_each_result([&](float* y, u32, u64) { *y = activate(ACTIVATION, flush(*y)) * flush(y[2]); });
+  } else if (residual) {
+    for_each_result([&](float* y, u32, u64 at) { *y = flush(*y) + residual[at]; });
+  }
+  for_each_result([&](float* y, u32, u64 at) { matrix.out[at] = flush(*y); });
+}
+
+KERNEL(THREADS, RESIDENT)
+matmul(Matrices matrices, const Octet* x, u32 tokens, u32 chunks, const float* residual) {
+  const Matrix matrix = GATED ? matrices.first : matrices.of(blockIdx.y);
+  if (SAME<FIRST, OTHERS> || blockIdx.y < matrices.second.first_block)
+    multiply<FIRST>(matrix, matrices.second, x, tokens, chunks, residual);
+  else
+    multiply<OTHERS>(matrix, matrices.second, x, tokens, chunks, residual);
+}

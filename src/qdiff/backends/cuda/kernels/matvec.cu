@@ -1,0 +1,107 @@
+// Decode's matrix product under `exact`, with the norm and rounding before it and the gate or
+// residual after it. It is bound by memory.
+//
+// A thread block owns 32 rows, a warp one chunk of them at a time, and a lane one row. The chunks'
+// sums meet in shared memory, where one warp adds them in order.
+#include "products.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr u32 CHUNKS = (COLUMNS + 255) / 256;
+constexpr u32 TASKS = GATED ? 2 * CHUNKS : CHUNKS;  // A gate takes the same rows of two matrices.
+
+struct Shared {
+  Octet activations[CHUNKS];
+  float sums[TASKS][32];
+};
+
+template <class F>
+DEVICE float add_block(float sum, const Block& weights, const Octet& x, u32 b) {
+  const float4 scales = x.scales[b];
+  int high[2] = {0, 0}, low[2] = {0, 0};
+  UNROLL for (int t = 0; t < 4; t++) {
+    const uint4 codes = x.codes[b][t];
+    const int front = weights.codes[t], back = weights.codes[4 + t], last = F::GROUPS - 1;
+    high[0] = __dp4a(front, int(codes.x), high[0]);
+    low[0] = __dp4a(front, int(codes.z), low[0]);
+    high[last] = __dp4a(back, int(codes.y), high[last]);
+    low[last] = __dp4a(back, int(codes.w), low[last]);
+  }
+  UNROLL for (int group = 0; group < F::GROUPS; group++) {
+    sum += float(256 * high[group] + low[group]) * (weights.scale[group] * scales.x);
+    if (F::MINIMUMS) sum -= weights.minimum[group] * Octet::total<F>(scales, group);
+  }
+  return sum;
+}
+
+template <class F>
+DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Norm norm,
+                     const float* residual, int* failed) {
+  Shared& shared = *(Shared*)dynamic_shared;
+  const u32 token = blockIdx.x, band = blockIdx.y - matrix.first_block, row = 32 * band + lane();
+  const auto tile = [&](u32 task) {
+    const u8* weights = GATED && task >= CHUNKS ? up.weights : matrix.weights;
+    return weights + u64(band * CHUNKS + task % CHUNKS) * F::TILE_BYTES;
+  };
+  Packed packed[8];
+  const auto fetch = [&](u32 task, u32 first) {
+    UNROLL for (u32 b = 0; b < 8; b++) packed[b] = F::fetch({tile(task), lane()}, first + b);
+  };
+  const auto look_ahead = [&](u32 task) {
+    if (task < TASKS) prefetch(tile(task), F::TILE_BYTES);
+  };
+
+  // No kernel writes weights, so they travel while the previous one still runs.
+  release_next_kernel();
+  fetch(min(warp(), TASKS - 1), 0);
+  look_ahead(warp() + WARPS);
+  if (NORMED && blockIdx.y == 0 && warp() == 0) prefetch(norm.weight, 4 * COLUMNS);
+  const float bias = matrix.bias_of(row), up_bias = GATED ? up.bias_of(row) : 0.0f;
+  await_previous_kernel();
+
+  const u64 at = u64(token) * matrix.rows + row;
+  const bool writes = warp() == 0 && row < matrix.rows;
+  const float addend = !GATED && residual && writes ? residual[at] : 0.0f;
+  round_row<COLUMNS, NORMED, THREADS>(
+      x + u64(token) * COLUMNS, norm, failed, [&](u32 block, u32 t, uint4 codes, float4 scales) {
+        Octet& octet = shared.activations[block / 8];
+        octet.codes[block % 8][t] = codes;
+        // Totals that the format does not read need not be summed.
+        if (!F::MINIMUMS) scales.y = 0;
+        if (!F::MINIMUMS || F::GROUPS == 1) scales.z = scales.w = 0;
+        if (t == 0) octet.scales[block % 8] = scales;
+      });
+  __syncthreads();
+
+  _Pragma("unroll 1") for (u32 task = warp(); task < TASKS; task += WARPS) {
+    look_ahead(task + 2 * WARPS);
+    const Octet& activations = shared.activations[task % CHUNKS];
+    float sum = 0;
+    UNROLL for (u32 b = 0; b < 8 * F::PARTS; b++) {
+      if (b == 8) fetch(task, 8);
+      sum = add_block<F>(sum, F::unpack(packed[b % 8], b), activations, b / F::PARTS);
+    }
+    shared.sums[task][lane()] = sum;
+    if (task + WARPS < TASKS) fetch(task + WARPS, 0);
+  }
+  __syncthreads();
+
+  if (!writes) return;
+  const auto total = [&](u32 first) {
+    float sum = 0;
+    _Pragma("unroll 16") for (u32 i = 0; i < CHUNKS; i++) sum += shared.sums[first + i][lane()];
+    return sum;
+  };
+  const float y = flush(total(0) + bias);
+  matrix.out[at] =
+      flush(GATED ? activate(ACTIVATION, y) * flush(total(TASKS - CHUNKS) + up_bias) : y + addend);
+}
+
+// The grid is tokens by bands of 32 rows, so that a batch finds the weights in L2.
+KERNEL(THREADS, 16 / WARPS)
+matvec(Matrices matrices, const float* x, Norm norm, const float* residual, int* failed) {
+  const Matrix matrix = GATED ? matrices.first : matrices.of(blockIdx.y);
+  if (SAME<FIRST, OTHERS> || blockIdx.y < matrices.second.first_block)
+    multiply<FIRST>(matrix, matrices.second, x, norm, residual, failed);
+  else
+    multiply<OTHERS>(matrix, matrices.second, x, norm, residual, failed);
+}

@@ -1,0 +1,93 @@
+// What the matrix products share: their arguments, and the rounding of activations.
+#pragma once
+
+#include "formats.cuh"
+
+struct Matrix {
+  const u8* weights;
+  const float* bias;  // Or null.
+  float* out;         // [tokens, rows]
+  u32 rows;
+  u32 first_block;  // The first of the grid's thread blocks that work on this matrix.
+
+  DEVICE float bias_of(u32 row) const { return bias && row < rows ? bias[row] : 0.0f; }
+};
+
+// One launch multiplies up to three matrices by the same input. Only the first may differ in
+// format from the others.
+struct Matrices {
+  Matrix first, second, third;
+
+  DEVICE Matrix of(u32 block) const {
+    return block >= third.first_block ? third : block >= second.first_block ? second : first;
+  }
+};
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+// Eight rounded blocks of activations: one token's chunk, or one block of eight tokens.
+struct Octet {
+  // For t from 0 to 3: the high bytes of codes 4t.. and 16 + 4t.., then their low bytes.
+  uint4 codes[8][4];
+  // The scale, then the scale times the sum of all codes, of the first 16 and of the last 16.
+  float4 scales[8];
+
+  // The weights' minimum is multiplied by this.
+  template <class F>
+  static DEVICE float total(const float4& scales, int group) {
+    return F::GROUPS == 1 ? scales.y : group ? scales.w : scales.z;
+  }
+};
+
+// A thread block rounds one token's row, after the norm if NORMED. Blocks that pad the last chunk
+// are zero. `store(block, t, codes, scales)` is called by four lanes for each block.
+template <int COLUMNS_, bool NORMED_, int THREADS_, class Store>
+DEVICE void round_row(const float* x, Norm norm, int* failed, Store store) {
+  constexpr u32 BLOCKS = (COLUMNS_ + 255) / 256 * 8, STRIDE = THREADS_ / 4;
+  constexpr u32 TURNS = (BLOCKS + STRIDE - 1) / STRIDE;
+  constexpr u32 BATCH = NORMED_ || TURNS == 1 ? 1 : 2;  // Blocks whose loads fly together.
+  const u32 t = threadIdx.x % 4;
+  const auto load = [&](const float* row, u32 block, float (&values)[8]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      float4 four = {0, 0, 0, 0};
+      if (block < COLUMNS_ / 32) four = ((const float4*)row)[8 * block + 4 * half + t];
+      values[4 * half] = four.x, values[4 * half + 1] = four.y;
+      values[4 * half + 2] = four.z, values[4 * half + 3] = four.w;
+    }
+  };
+
+  float factor = 1;
+  for (u32 turn = 0; turn < TURNS; turn += BATCH) {
+    const u32 first = turn * STRIDE + threadIdx.x / 4;
+    float values[BATCH][8], weights[8];
+    UNROLL for (u32 i = 0; i < BATCH; i++) load(x, first + i * STRIDE, values[i]);
+    if (NORMED_) {
+      load(norm.weight, first, weights);
+      if (turn == 0) factor = norm.factor(row_squares<THREADS_>(x, COLUMNS_), COLUMNS_, failed);
+      UNROLL for (int j = 0; j < 8; j++) values[0][j] = flush(values[0][j] * factor * weights[j]);
+    }
+    UNROLL for (u32 i = 0; i < BATCH; i++) {
+      const u32 block = first + i * STRIDE;
+      if (block >= BLOCKS) break;  // A warp holds a whole chunk, so it leaves as one.
+      u32 largest = 0, biased[8];
+      UNROLL for (int j = 0; j < 8; j++) largest = max(largest, magnitude(values[i][j]));
+      const float bound = __uint_as_float(max_over<4>(largest));
+      require_finite(bound, failed);
+      const Rounding rounding(bound);
+      int sums[2] = {0, 0};
+      UNROLL for (int j = 0; j < 8; j++) {
+        biased[j] = rounding.biased(values[i][j]);
+        sums[j / 4] += Rounding::code(biased[j]);
+      }
+      const Bytes a(biased[0], biased[1], biased[2], biased[3]);
+      const Bytes b(biased[4], biased[5], biased[6], biased[7]);
+      const int front = sum_over<4>(sums[0]), back = sum_over<4>(sums[1]);
+      const float scale = rounding.scale;
+      store(block, t, uint4{a.high, b.high, a.low, b.low},
+            float4{scale, float(front + back) * scale, float(front) * scale, float(back) * scale});
+    }
+  }
+}
