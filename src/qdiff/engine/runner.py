@@ -73,7 +73,8 @@ class Runner:
         table, scale = self._embeddings, self.architecture.embedding_scale
         rows = table.data[[token for feed in feeds for token in feed.ids]]
         self._looked_up += len(rows)
-        if self._looked_up >= RESIDENT_EMBEDDINGS:
+        # A GPU's host holds no other weights, and mapping pages again would slow its steps.
+        if self._looked_up >= RESIDENT_EMBEDDINGS and not packed:
             table.release(table.data)
             self._looked_up = 0
         inputs: dict[str, Any] = {}
