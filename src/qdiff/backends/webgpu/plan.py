@@ -6,12 +6,12 @@ a product adds the residual, and attention rotates its own queries and keys.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 import numpy as np
 
-from qdiff.backends.webgpu.device import QUERIES, ROW_TILE, Buffer
+from qdiff.backends.webgpu.device import QUERIES, Buffer
 from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes
 from qdiff.engine import graph as ops
 from qdiff.engine.graph import Graph, Node
@@ -27,19 +27,28 @@ NO_WINDOW = 2**32 - 1
 
 
 @dataclass(frozen=True)
+class Tile:
+    """A workgroup of a product: `lanes` x `slices` threads, each with `rows` x `tokens` sums."""
+
+    lanes: int
+    slices: int
+    rows: int
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Tuning:
     """How the kernels share out their work. No choice here changes a bit under `exact`."""
 
-    slices: int  # Threads on one row, in a product with few tokens.
     few_tokens: int
-    tile_rows: int  # A thread's share of a product with more.
-    tile_tokens: int
+    few: Tile  # For products of up to `few_tokens`.
+    many: Tile
     unrolled: bool
 
 
-HARDWARE = Tuning(slices=16, few_tokens=8, tile_rows=2, tile_tokens=8, unrolled=True)
-# A software adapter pays for every idle thread, and compiles slowly.
-SOFTWARE = Tuning(slices=2, few_tokens=1, tile_rows=2, tile_tokens=4, unrolled=False)
+HARDWARE = Tuning(8, Tile(16, 16, 1, 1), Tile(64, 1, 2, 8), unrolled=True)
+# A software adapter pays for every load and every idle thread, and compiles slowly.
+SOFTWARE = Tuning(1, Tile(16, 2, 2, 1), Tile(16, 1, 4, 2), unrolled=False)
 
 
 @dataclass(frozen=True)
@@ -198,19 +207,18 @@ class Planner:
         y = self.value((total or node).name)
         residual = [self.value(name) for name in total.inputs if name != node.name] if total else []
         fixed = {"exact": self.exact, **_format_options(op.weights)}
-        few = fixed | {"rows": 1, "tokens": 1, "lanes": ROW_TILE, "slices": tuning.slices}
-        few["unrolled"] = tuning.unrolled
-        many = fixed | {"rows": tuning.tile_rows, "tokens": tuning.tile_tokens, "lanes": 64}
-        many |= {"slices": 1, "unrolled": False}
+        options = {
+            tile: fixed | asdict(tile) | {"unrolled": tuning.unrolled and tile is tuning.few}
+            for tile in (tuning.few, tuning.many)
+        }
 
         for rows, buffer in matrix.pieces:
 
             def configure(step: Step, rows: int = len(rows)) -> tuple[Options, Grid]:
                 tokens = step.count(y.rows)
-                if tokens <= tuning.few_tokens:
-                    return few, (tokens, ceil_div(rows, ROW_TILE), 1)
-                groups = ceil_div(rows, 64 * tuning.tile_rows)
-                return many, (ceil_div(tokens, tuning.tile_tokens), groups, 1)
+                tile = tuning.few if tokens <= tuning.few_tokens else tuning.many
+                grid = ceil_div(tokens, tile.tokens), ceil_div(rows, tile.lanes * tile.rows), 1
+                return options[tile], grid
 
             shape = {
                 "tile_vectors": matrix.tile_vectors,

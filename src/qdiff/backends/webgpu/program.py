@@ -33,7 +33,7 @@ class WebGpuProgram:
         self._inputs = [planner.value(node.name) for node in nodes if isinstance(node.op, Input)]
         self._outputs = [planner.value(name) for name in dict.fromkeys(self._graph.outputs)]
         self._homes = _share_buffers(self._launches, [*self._inputs, *self._outputs])
-        self._token_tile = planner.tuning.tile_tokens
+        self._token_tile = planner.tuning.many.tokens
         self._most = {rows: self._most_rows(rows) for rows in ("tokens", "wanted", "parts")}
 
         self._room: dict[Rows, int] = {"tokens": 0, "wanted": 0, "parts": 0}

@@ -110,7 +110,7 @@ fn store(token: u32, row: u32, total: f32) {
 }
 
 {% if slices > 1 %}
-var<workgroup> chunk_sums: array<f32, LANES * SLICES>;
+var<workgroup> chunk_sums: array<Sums, LANES * SLICES>;
 {% endif %}
 
 // Buffers have room for whole tiles of tokens, so the tokens need no check.
@@ -127,11 +127,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) threa
     for (var chunk = 0u; 8u * chunk < shape.blocks; chunk += SLICES) {
         let sums = sum_chunk(rows, token, chunk + thread.y);
         {% if slices > 1 %}
-        chunk_sums[thread.y * LANES + thread.x] = sums[0];
+        chunk_sums[thread.y * LANES + thread.x] = sums;
         workgroupBarrier();
         if (thread.y == 0u) {
             {% for slice in range(slices) %}
-            totals[0] = add(totals[0], chunk_sums[{{ slice }}u * LANES + thread.x]);
+            {% for i in range(rows * tokens) %}
+            totals[{{ i }}] = add(totals[{{ i }}], chunk_sums[{{ slice }}u * LANES + thread.x][{{ i }}]);
+            {% endfor %}
             {% endfor %}
         }
         workgroupBarrier();

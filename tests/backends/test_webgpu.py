@@ -1,0 +1,216 @@
+"""What the conformance suite does not see: WebGPU's own arithmetic, limits and errors."""
+
+import copy
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.backends import TARGETS, backend_for, model_on, numpy_model
+
+import qdiff
+from qdiff.backends.interface import Segment
+from qdiff.backends.numpy import NumpyBackend
+from qdiff.backends.probe import require_exact
+from qdiff.backends.webgpu import WebGpuBackend, device, list_devices
+from qdiff.backends.webgpu.plan import HARDWARE
+from qdiff.engine import graph as ops
+from qdiff.engine.builder import Builder
+from qdiff.errors import QdiffError
+from qdiff.making.seeded import SHAPES, seeded_tensor
+from qdiff.numerics.rounding import to_half
+from qdiff.numerics.setup import Setup
+
+pytestmark = pytest.mark.skipif("webgpu" not in TARGETS, reason="WebGPU is not a target")
+
+IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(70)]
+ONE_LAYER = replace(SHAPES["llama"], layers=1)
+
+
+@pytest.fixture
+def backend():
+    """With a device of its own to tamper with."""
+    backend = backend_for("webgpu")
+    backend.device = copy.copy(backend.device)
+    return backend
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def evaluate(gpu, expression, a, b=None):
+    """A function of arithmetic.wgsl on each of `a` and `b`."""
+    source = device._templates().get_template("arithmetic.wgsl").render(exact=True)
+    kernel = gpu.compile(f"""{source}
+var<storage, read_write> pairs: array<vec2f>;
+@compute @workgroup_size(64)
+fn main(@builtin(global_invocation_id) id: vec3u) {{
+    let a = pairs[id.x].x;
+    let b = pairs[id.x].y;
+    pairs[id.x].x = {expression};
+}}""")
+    pairs = np.stack([a, a if b is None else b], axis=1)
+    buffer = gpu.buffer(pairs.nbytes)
+    gpu.queue.write_buffer(buffer, 0, pairs)
+    encoder = gpu.gpu.create_command_encoder()
+    compute = encoder.begin_compute_pass()
+    compute.set_pipeline(kernel.pipeline)
+    compute.set_bind_group(0, gpu.bind(kernel, 0, {"now": gpu.uniform(bytes(32)), "pairs": buffer}))
+    compute.dispatch_workgroups(len(a) // 64)
+    compute.end()
+    gpu.queue.submit([encoder.finish()])
+    return np.frombuffer(gpu.queue.read_buffer(buffer), np.float32)[::2]
+
+
+def test_division_and_square_root_are_correctly_rounded(backend, rng):
+    significands = rng.integers(2**23, 2**24, (2, 2**18))
+    edges = [2**23, 2**23 + 1, 2**23 + 2, 3 * 2**22, 9 * 2**20, 2**24 - 2, 2**24 - 1, 11863283]
+    significands[:, :1024] = np.tile(np.reshape(np.meshgrid(edges, edges), (2, -1)), 16)
+    a, b = np.ldexp(significands, rng.integers(-80, 30, significands.shape)).astype(np.float32)
+    a[-2:] = 0, np.inf
+    assert_same_bits(evaluate(backend.device, "square_root(a)", a), np.sqrt(a))
+    a[::3] *= -1
+    assert_same_bits(evaluate(backend.device, "divide(a, b)", a, b), a / b)
+
+
+def test_sums_are_neither_fused_nor_simplified(backend, rng):
+    a, b = rng.standard_normal((2, 4096), np.float32)
+    assert_same_bits(evaluate(backend.device, "sub(add(a, b), a)", a, b), (a + b) - a)
+    assert_same_bits(evaluate(backend.device, "add(mul(a, b), a)", a, b), a * b + a)
+
+
+def test_every_half_is_decoded_and_every_tie_rounded_to_even(backend):
+    bits = np.arange(2**16, dtype=np.uint16)
+    halves = bits.view(np.float16).astype(np.float32)
+    decoded = evaluate(backend.device, "from_half(u32(a))", bits.astype(np.float32))
+    np.testing.assert_array_equal(decoded, halves)
+    ties = (halves[:0x7C00] + np.append(halves[1:0x7C00], np.float32(65536))) / 2
+    x = np.concatenate([ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    assert_same_bits(evaluate(backend.device, "to_half4(vec4(a)).x", x), to_half(x))
+
+
+def test_the_probe_refuses_kernels_that_fuse(backend):
+    compile_source = backend.device.compile
+    # As a compiler would: the polynomial's products reach the sums with their rounding errors.
+    fused = """fn fused(a: f32, b: f32, c: f32) -> f32 {
+        let high = vec2u(bitcast<u32>(a), bitcast<u32>(b)) & vec2(0xfffff000u);
+        let h = bitcast<vec2f>(high);
+        return add(add(mul(h.x, h.y), c), add(mul(sub(a, h.x), b), mul(h.x, sub(b, h.y))));
+    }"""
+    backend.device._kernels = {}
+    backend.device.compile = lambda source: compile_source(
+        source.replace("add(mul(value, fraction),", "fused(value, fraction,") + fused
+    )
+    backend.description += ", fusing"
+    with pytest.raises(QdiffError, match=r"failed the probe for exact: Attention \(attn\)"):
+        require_exact(backend)
+
+
+def test_a_real_gpus_tiles_give_the_same_bits(backend, rng):
+    backend.tuning = HARDWARE
+    build = Builder(Setup.parse("exact"))
+    x = build.input("x", 4640)  # More chunks than slices, and then part of one.
+    q, k = (build.matmul(n, x, seeded_tensor(n, "Q8_0", (64, 4640)), None, 1) for n in "qk")
+    graph = build.graph(build.node("y", ops.Attention(0, 2, 2, 32, 0.2), q, k, q))
+    inputs = rng.standard_normal((20, 4640), np.float32)
+
+    def outputs(backend):
+        cache = backend.new_cache(graph, 20)
+        segments = [Segment(cache, 0, 17, 17), Segment(cache, 17, 3, 3)]
+        return backend.compile(graph).run({"x": inputs}, segments)["y"]
+
+    assert_same_bits(outputs(backend), outputs(NumpyBackend()))
+
+
+@pytest.mark.parametrize(
+    "limit", [("buffer_limit", 40_000), ("grid_limit", 16)], ids=lambda x: x[0]
+)
+def test_weights_caches_and_steps_are_split_to_fit_the_limits(backend, seeded, limit, monkeypatch):
+    setattr(backend.device, *limit)
+    sizes, create = [], backend.device.buffer
+    monkeypatch.setattr(backend.device, "buffer", lambda n, *a: sizes.append(n) or create(n, *a))
+    session = model_on(backend, seeded(ONE_LAYER)).session(len(IDS))
+    logits = [session.feed(IDS[:68], last=20), *(session.feed([token]) for token in IDS[68:])]
+    assert_same_bits(np.vstack(logits), numpy_model(seeded(ONE_LAYER)).logits(IDS, last=22))
+    assert max(sizes) <= backend.device.buffer_limit
+    assert max(len(matrix.pieces) for matrix in backend._matrices.values()) > 1
+    assert len(session._cache.layers[0]) == (2 if limit[0] == "buffer_limit" else 1)
+
+
+def test_commands_recorded_ahead_serve_only_the_step_they_were_for(backend, seeded):
+    model, expected = (
+        model_on(backend, seeded(ONE_LAYER)),
+        numpy_model(seeded(ONE_LAYER)).logits(IDS),
+    )
+    session = model.session(len(IDS))
+    for token in IDS[:3]:
+        session.feed([token])
+    model.logits(IDS[:20])  # The buffers grow, which leaves the recorded commands on old ones.
+    assert_same_bits(session.feed(IDS[3:4]), expected[3:4])
+    session.feed(IDS[4:5], last=0)
+    assert_same_bits(session.feed(IDS[5:6]), expected[5:6])
+
+
+def test_too_little_memory_is_one_line_and_the_model_goes_on(backend, seeded, monkeypatch):
+    import wgpu
+
+    def refuse(size, usage=""):
+        raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+
+    model = model_on(backend, seeded(ONE_LAYER))
+    session = model.session(8)
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.device, "buffer", refuse)
+        with pytest.raises(QdiffError, match="too little memory for the weights"):
+            model_on(backend, seeded(ONE_LAYER))
+        with pytest.raises(QdiffError, match=r"too little memory for a cache of 99 tokens.*\(-c\)"):
+            model.session(99)
+        with pytest.raises(QdiffError, match="too little memory for a step"):
+            session.feed(IDS[:2])
+    assert_same_bits(session.feed(IDS[:2]), numpy_model(seeded(ONE_LAYER)).logits(IDS[:2]))
+    with pytest.raises(QdiffError, match=r"Lower the context \(-c\)"):
+        backend.new_cache(model.runner.graph(), 2**31)
+
+
+def test_a_driver_that_is_absent_is_an_error_and_no_fallback(backend, seeded):
+    present = list_devices()[0]
+    assert backend.description == WebGpuBackend(present.driver).description == str(present)
+    assert ("in software" in backend.description) == present.software
+    absent = "Vulkan" if present.driver == "metal" else "Metal"
+    with pytest.raises(QdiffError, match=f"finds no {absent} device"):
+        qdiff.load(seeded(ONE_LAYER), f"exact@{absent.lower()}")
+
+
+def test_a_real_gpu_comes_before_a_software_one(monkeypatch):
+    kinds = ["CPU", "IntegratedGPU", "DiscreteGPU"]
+    found = [device.Adapter(kind, "vulkan", kind, None) for kind in kinds]
+    monkeypatch.setattr(device, "_adapters", lambda: found)
+    assert list_devices() == found[::-1]
+
+
+@pytest.mark.parametrize(
+    ("prelude", "message"),
+    [
+        ("sys.modules['wgpu'] = None", "needs the webgpu extra"),
+        pytest.param(
+            "",
+            "finds no Metal or Vulkan device",
+            marks=pytest.mark.skipif(sys.platform == "darwin", reason="every Mac has Metal"),
+        ),
+    ],
+)
+def test_a_missing_extra_or_driver_is_one_line(seeded, tmp_path, prelude, message):
+    script = f"import sys\n{prelude}\nfrom qdiff.cli import main\nsys.exit(main())"
+    arguments = ["run", "exact@webgpu", "-m", str(seeded(ONE_LAYER)), "--tokens", "1"]
+    hidden = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], str(tmp_path / "none.json"))
+    result = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        env=os.environ | hidden,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1), result.stderr
+    assert message in result.stderr
