@@ -28,7 +28,7 @@ constexpr FormatKernels kFormats[] = {
 uint32_t read(const uint8_t* memory, size_t bytes) {
   Words seen{};
   for (size_t i = 0; i + 256 <= bytes; i += 256) {
-    prefetch(memory + i + 2048, 256);
+    prefetch(memory + i + kAhead, 256);
     UNROLL for (size_t j = 0; j < 256; j += sizeof seen) seen |= load<Words>(memory + i + j);
   }
   return sum_of(seen);

@@ -6,6 +6,8 @@
 
 namespace qdiff::QDIFF_ISA {
 
+constexpr int kFewTokens = 4;  // Fewer do not repay unpacking the weights.
+
 // How a group's integer sum is made: from pairs of 16-bit integers, or from bytes, with one plane
 // of activations or two. Formats that agree on all this share their prefill kernel.
 template <int Group, int Parts, bool Minimums, int Planes, int Run, int Zero>
@@ -100,7 +102,6 @@ template <class F, class D>
 void multiply_token(const Product& product, int panel, int token) {
   constexpr int kGroups = F::weights / F::group * F::parts;
   constexpr int kGroupBytes = kTileBlockBytes<F> / kGroups;
-  constexpr int kAhead = 2048;  // Far enough to cover the memory's latency.
   const uint8_t* at = tile_of<F>(product, panel, 0);
   Floats totals[kPanelTiles];
   for (int tile = 0; tile < kPanelTiles; tile++) {
@@ -188,19 +189,19 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
     for (int tile = 0; tile < kPanelTiles; tile++) {
       unpack(at + tile * tile_stride, columns, tile % kRowVectors, strips[tile / kRowVectors]);
     }
-    for (int token = 0; token < product.tokens;) {
-      const Quantized x = product.codes.at(first / kChunk, token);
-      const bool whole = token + kIntegerTokens <= product.tokens;
-      for (int strip = 0; strip < kStrips; strip++) {
-        Floats* to = totals[token] + strip * kRowVectors;
-        if (whole) {
-          multiply_unpacked<D, kIntegerTokens>(strips[strip], groups, x, to);
-        } else {
-          multiply_unpacked<D, 1>(strips[strip], groups, x, to);
+    int token = 0;
+    const auto take = [&](auto count) INLINE_LAMBDA {
+      for (; token + count <= product.tokens; token += count) {
+        const Quantized x = product.codes.at(first / kChunk, token);
+        for (int strip = 0; strip < kStrips; strip++) {
+          multiply_unpacked<D, decltype(count)::value>(strips[strip], groups, x,
+                                                       totals[token] + strip * kRowVectors);
         }
       }
-      token += whole ? kIntegerTokens : 1;
-    }
+    };
+    take(std::integral_constant<int, kIntegerTokens>());
+    if constexpr (kIntegerTokens > kFewTokens) take(std::integral_constant<int, kFewTokens>());
+    take(std::integral_constant<int, 1>());
   }
   for (int token = 0; token < product.tokens; token++) {
     write_panel(product, panel, token, totals[token]);
@@ -210,7 +211,7 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
 template <class F, int Planes>
 void multiply_planes(const Product& product, int panel) {
   constexpr bool kBytesFit = F::bits <= kByteBits;
-  if (product.tokens < kIntegerTokens && product.tokens < 4) {
+  if (product.tokens < kFewTokens) {
     using D = std::conditional_t<kBytesFit, ByteDot<F, Planes>, PairDot<F, F::zero>>;
     for (int token = 0; token < product.tokens; token++)
       multiply_token<F, D>(product, panel, token);

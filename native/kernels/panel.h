@@ -41,8 +41,11 @@ void pack(const uint8_t* rows, int count, int columns, uint8_t* panel) {
   }
 }
 
-INLINE void prefetch(const void* from, int bytes) {
-  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(from) + i);
+constexpr int kAhead = 6144;  // Bytes: far enough into a stream to cover the memory's latency.
+
+// Into the second-level cache, which can wait on more lines at once than the first.
+INLINE void prefetch(const uint8_t* from, int bytes) {
+  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
 }
 
 // Writes one token's results for a panel, with their bias.

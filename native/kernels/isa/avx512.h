@@ -15,7 +15,7 @@
 
 namespace qdiff::QDIFF_ISA {
 
-constexpr int kRowVectors = 2, kIntegerTokens = 6, kFloatTokens = 8;
+constexpr int kRowVectors = 2, kIntegerTokens = 8, kFloatTokens = 8;
 constexpr bool kSignedCodes = false;
 constexpr bool kPrefersPairs = true;
 
