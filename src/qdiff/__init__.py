@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from qdiff.inspection.contents import inspect as inspect
     from qdiff.quality.measure import measure_quality as measure_quality
     from qdiff.quality.results import Quality as Quality
+    from qdiff.reports.html.save import save_html as save_html
     from qdiff.runs import Run as Run
     from qdiff.runs import load_run as load_run
     from qdiff.runs import record as record
@@ -65,6 +66,7 @@ _HOMES = {
     "verify": "runs.verification",
     "load_run": "runs",
     "record": "runs",
+    "save_html": "reports.html.save",
     "replay": "runs",
     "measure_quality": "quality.measure",
 }

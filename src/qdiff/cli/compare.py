@@ -1,7 +1,9 @@
 """`qdiff compare`."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
+import qdiff
 from qdiff.cli import options
 from qdiff.cli.output import print_json, progress_bars, show
 from qdiff.comparison.compare import compare
@@ -25,12 +27,15 @@ def declare(parser: ArgumentParser) -> None:
     options.add_requirement(parser)
     parser.add_argument("--no-reference", action="store_true", help="skip the float64 pass")
     parser.add_argument("--no-cures", action="store_true", help="do not try the cures")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page to share")
     options.add_sampling(parser)
     options.add_machine(parser)
 
 
 def main(args: Namespace) -> int:
     file = options.model_of(args)
+    if args.html:
+        options.require_output(args.html, file)
     followed = options.followed_of(args, file)
     prompt = options.prompt_of(args, file) if options.has_prompt(args) else followed
     with progress_bars() as progress:
@@ -50,4 +55,6 @@ def main(args: Namespace) -> int:
         print_json(as_json(comparison))
     else:
         show(*report(comparison))
+    if args.html:
+        qdiff.save_html(comparison, args.html, file)
     return options.status_of(args, comparison.verdict)

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
+import qdiff
 from qdiff.cli import STATUS, options
 from qdiff.cli.output import note, print_json, progress_bars, show
 from qdiff.diagnosis.judge import Judge
@@ -40,6 +41,7 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--reproducer", type=Path, metavar="FILE", help="save the failing operation and its inputs"
     )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page to share")
     options.add_machine(parser, context=False)
 
 
@@ -48,6 +50,8 @@ def main(args: Namespace) -> int:
     if args.run is None and text is None:
         raise QdiffError("nothing to diagnose. Give a run file, or -p PROMPT with --text OUTPUT.")
     file = options.model_of(args)
+    if args.html:
+        options.require_output(args.html, file)
     meant = _meant(args, file) if args.run is None or options.has_prompt(args) else None
     run = load_run(args.run, file, prompt=meant) if args.run else None
     with progress_bars() as progress:
@@ -67,6 +71,8 @@ def main(args: Namespace) -> int:
         note(f"Saved {diagnosis.reproducer.tap} with its inputs in {args.reproducer}.")
     elif args.reproducer:
         note("No tapped operation failed, so no reproducer was saved.")
+    if args.html:
+        qdiff.save_html(diagnosis, args.html, file, run)
     return STATUS[diagnosis.verdict]
 
 

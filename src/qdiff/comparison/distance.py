@@ -93,7 +93,7 @@ def _logprobs(run: Run, index: int) -> tuple[np.typing.NDArray[np.int64], Floats
     return run.top_ids[index][known], run.top_logprobs[index][known]
 
 
-def _scores(run: Run, step: int) -> tuple[np.typing.NDArray[np.int64], Floats] | None:
+def scores_at(run: Run, step: int) -> tuple[np.typing.NDArray[np.int64], Floats] | None:
     """`_logprobs` of the row that chose a generated token, if the run has that row."""
     rows = np.flatnonzero(run.row_positions == len(run.prompt) - 1 + step)
     with np.errstate(all="ignore"):
@@ -102,12 +102,12 @@ def _scores(run: Run, step: int) -> tuple[np.typing.NDArray[np.int64], Floats] |
 
 def best_token(run: Run, step: int) -> int | None:
     """The greedy choice at a step, counted from 0."""
-    scores = _scores(run, step)
+    scores = scores_at(run, step)
     return int(scores[0][scores[1].argmax()]) if scores and len(scores[0]) else None
 
 
 def _margin(run: Run, step: int, token: int, rival: int) -> float | None:
-    if (scores := _scores(run, step)) is None:
+    if (scores := scores_at(run, step)) is None:
         return None
     own, other = (scores[1][scores[0] == one] for one in (token, rival))
     return float(own[0]) - float(other[0]) if len(own) and len(other) else None

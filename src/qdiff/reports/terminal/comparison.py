@@ -74,12 +74,12 @@ def candidates(pair: Pair) -> RenderableType:
 
 def _differences(comparison: Comparison) -> RenderableType:
     rows = [
-        [f"{pair.a} vs {pair.b}", *_figures(pair.distance), str(pair.fork or "-")]
+        [f"{pair.a} vs {pair.b}", *figures(pair.distance), str(pair.fork or "-")]
         for pair in comparison.pairs
     ]
     against = {pair.a for pair in comparison.pairs if pair.b == "reference"}
     rows += [
-        [f"{side.name} vs reference", *_figures(side.from_reference), ""]
+        [f"{side.name} vs reference", *figures(side.from_reference), ""]
         for side in comparison.runs
         if side.from_reference and side.name not in ("reference", *against)
     ]
@@ -95,7 +95,7 @@ def _differences(comparison: Comparison) -> RenderableType:
     return section("Logits", layout.table(head, rows), styled(" ".join(lines), QUIET))
 
 
-def _figures(distance: Distance) -> list[str]:
+def figures(distance: Distance) -> list[str]:
     kl, agreement = distance.mean_kl, distance.top1_agreement
     return [
         figure(distance.first_step_max_abs_diff),
