@@ -38,7 +38,7 @@ std::vector<float> floats(Array<const float, 1> values, int multiple) {
 // The best rate, in bytes a second, at which the machine's threads read `bytes` of memory.
 double read_rate(Machine& machine, size_t bytes) {
   constexpr size_t kPiece = 1 << 20;
-  const Pages memory(bytes, true);
+  const Pages memory(bytes);
   std::memset(memory.data(), 1, bytes);
   std::lock_guard lock(machine.busy);
   double best = 0;
@@ -125,7 +125,7 @@ NB_MODULE(_native, m) {
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
       .def("read_rate", read_rate, Unlocked());
-  nb::class_<Pages>(m, "Pages").def(nb::init<size_t, bool>());
+  nb::class_<Pages>(m, "Pages").def(nb::init<size_t>());
   nb::class_<Cache>(m, "Cache").def(nb::init<int>());
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<const Machine&, const std::string&, int, int, std::shared_ptr<Pages>, size_t>())

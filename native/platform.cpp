@@ -48,7 +48,7 @@ std::vector<const Kernels*> usable_kernels() {
 #ifdef QDIFF_SANITIZE
 
 // AddressSanitizer guards only the heap.
-Pages::Pages(size_t bytes, bool) : bytes_(std::max<size_t>(bytes, 1)) {
+Pages::Pages(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
   if (posix_memalign(reinterpret_cast<void**>(&data_), 64, bytes_)) throw std::bad_alloc();
   std::memset(data_, 0, bytes_);
 }
@@ -57,13 +57,13 @@ Pages::~Pages() { std::free(data_); }
 
 #else
 
-Pages::Pages(size_t bytes, [[maybe_unused]] bool dense) : bytes_(std::max<size_t>(bytes, 1)) {
+Pages::Pages(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
   const int flags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
   void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<uint8_t*>(mapped);
 #ifdef MADV_HUGEPAGE
-  if (dense) madvise(mapped, bytes_, MADV_HUGEPAGE);
+  madvise(mapped, bytes_, MADV_HUGEPAGE);
 #endif
 }
 

@@ -12,11 +12,11 @@ namespace qdiff {
 // The kernels that this CPU can run, best last.
 std::vector<const Kernels*> usable_kernels();
 
-// Zeroed, page-aligned memory, which takes room only where it is touched.
+// Zeroed, page-aligned memory, which takes room only where it is touched. It asks for huge pages,
+// which stream faster.
 class Pages {
  public:
-  // Memory that will all be used should be `dense`: huge pages stream faster.
-  Pages(size_t bytes, bool dense);
+  explicit Pages(size_t bytes);
   ~Pages();
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;

@@ -50,7 +50,7 @@ uint8_t* Cache::layer(int index, size_t tile_bytes) {
   if (size_t(index) >= layers_.size()) layers_.resize(index + 1);
   Layer& layer = layers_[index];
   if (!layer.pages) {
-    layer = {std::make_unique<Pages>(ceil_div(capacity, kTile) * tile_bytes, false), tile_bytes};
+    layer = {std::make_unique<Pages>(ceil_div(capacity, kTile) * tile_bytes), tile_bytes};
   }
   if (layer.tile_bytes != tile_bytes) throw std::invalid_argument("the cache is another graph's");
   return layer.pages->data();
@@ -64,7 +64,7 @@ Program::Program(std::shared_ptr<Machine> machine, bool exact, int external,
       buffers_(external),
       arithmetic_{exact ? kFloor : 0, &overflowed_} {
   for (size_t bytes : token_bytes) {
-    owned_.push_back(std::make_unique<Pages>(bytes * kStepTokens, true));
+    owned_.push_back(std::make_unique<Pages>(bytes * kStepTokens));
     buffers_.push_back(owned_.back()->data());
   }
 }

@@ -44,7 +44,7 @@ class CpuBackend:
         padded = [-(-w.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS for w in matrices]
         sizes = [w.bytes // w.rows * rows for w, rows in zip(matrices, padded, strict=True)]
         try:
-            pages, offset = _native.Pages(sum(sizes), True), 0
+            pages, offset = _native.Pages(sum(sizes)), 0
         except MemoryError:
             raise QdiffError(
                 f"the weights need {sum(sizes) / 1e9:.1f} GB of memory, which is not free. "
