@@ -86,6 +86,9 @@ class Judge:
         says whether the engine was meant to choose greedily; by default that is inferred.
         """
         case = self._case(run, prompt, greedy)
+        if case.run.text and not (case.run.generated or case.run.taps or has_rows(case.run)):
+            meant = case.meant or Meant(Prompt("", tuple(case.run.prompt)))
+            return self.diagnose_text(meant, case.run.text, greedy=case.greedy)
         remarks = [(prompts.CAUSE, self._check_tokens(case))]
         seen = Observation(case) if has_rows(case.run) and not len(broken_rows(case.run)) else None
         if seen:
@@ -121,16 +124,16 @@ class Judge:
             if (error := trial.honest(rounding, [(len(ids), len(ids))]))
         )
 
-    def _read(self, run: Run | Path) -> Run:
+    def _read(self, run: Run | Path, prompt: str | Prompt | Meant | None = None) -> Run:
         if not isinstance(run, Run):
-            return load_run(run, self.file)
+            return load_run(run, self.file, prompt=prompt)
         check_run(run, self.file)
         return run
 
     def _case(
         self, run: Run | Path, prompt: str | Prompt | Meant | None, greedy: bool | None
     ) -> Case:
-        run, meant = self._read(run), None
+        run, meant = self._read(run, prompt), None
         if prompt is not None:
             meant = Meant.of(prompt, self.file, self._model.tokenizer)
         elif run.prompt_text:

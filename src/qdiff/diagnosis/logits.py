@@ -33,7 +33,7 @@ class Account:
 class Inquiry:
     def __init__(self, case: Case, seen: Observation) -> None:
         self.case, self.seen, self.trial, self.lens = case, seen, seen.trial, seen.lens
-        self.ladder = Ladder(self.trial, case.roundings, case.calls, seen.values)
+        self.ladder = Ladder(self.trial, case.roundings, case.calls, seen.storage)
         self.tests: list[Test] = []
 
     @cached_property
@@ -88,7 +88,11 @@ class Inquiry:
             effect = self.trial.effect(variant)
             return effect and self.trial.even(effect)
 
-        return Search(error, direction, self.lens.freedom)
+        others = [
+            like.error for like in account.likenesses if like.rounding.common and not like.shown
+        ]
+        noise = [self.trial.even(draw) for draw in (*self.trial.probes, *others)]
+        return Search(error, direction, self.lens.freedom, noise)
 
     def _without(self, account: Account, test: Test) -> Account:
         effect = self.trial.effect(test.variant)
@@ -210,9 +214,9 @@ def _strays(case: Case, seen: Observation, account: Account, found: Diagnosis) -
     if repeats > 0.9 and len(strays) > 2 and any(f.cause == sampler.CAUSE for f in case.faults):
         summary = "The logits of tokens that came earlier were changed, as by a repeat penalty."
         return replace(found, causes=(sampler.CAUSE,), summary=summary, next_step=sampler.CURE)
-    if not account.fit:
+    if not account.fit and len(strays) > seen.lens.counts.sum() / 100:
         return None
-    summary = "Most logits are right, and a few are far off."
+    summary = "A few logits are far more wrong than the rest."
     return replace(found, summary=summary, next_step=wording.CHECK_THE_HEAD)
 
 
@@ -224,6 +228,10 @@ def _without_bugs(
 
     if (fit := account.fit) is None:
         sized = [like for like in account.likenesses if like.sized]
+        if nearly := next((like for like in account.likenesses if like.nearly), None):
+            position = seen.lens.positions[seen.lens.sizes(account.rest).argmax()]
+            summary = f"The error is that of {nearly.rounding.name}, but far larger at position {position}."
+            return conclude(summary, wording.fit(nearly), next_step=wording.IN_FLOATS)
         if any(inquiry.ladder.is_thin or like.correlation > HINTED for like in sized):
             summary = "The error has an honest size, but not the pattern of an honest rounding."
             return conclude(

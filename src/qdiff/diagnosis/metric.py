@@ -13,7 +13,7 @@ from qdiff.arrays import Floats
 
 # The variances at which a direction keeps half of its own. A typical direction of the whole run
 # has 1, and each of a row's draws has 1 in all.
-COMMON, IN_ROW, OWN_LOGITS = 2.0, 0.3, 0.01
+COMMON, IN_ROW, OWN_LOGITS = 2.0, 0.3, 0.1
 MOST_SAMPLES = 512
 
 

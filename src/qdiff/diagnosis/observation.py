@@ -1,5 +1,6 @@
 """A run's rows of logits or top log-probabilities, set beside the right ones."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +11,7 @@ from qdiff.diagnosis.case import Case
 from qdiff.diagnosis.lens import sample_ids
 from qdiff.diagnosis.results import Basis
 from qdiff.diagnosis.sampler import Picks
+from qdiff.diagnosis.storage import Storage, spacing
 from qdiff.runs import Run
 
 TOP = 64  # The most entries of a row that are used, where a run has only the best.
@@ -49,8 +51,8 @@ class Observation:
         self.basis: Basis = "logits"
         positions = run.row_positions
         if run.logits is not None and (open_ids := run.logits.min(0) > FORBIDDEN).mean() > 0.5:
-            self._open_ids = open_ids
-            ids = sample_ids(np.flatnonzero(open_ids))
+            self._open_ids = np.flatnonzero(open_ids)
+            ids = sample_ids(self._open_ids)
             self.values = run.logits[:, ids[0]]
         else:
             ids, self.values = self._tops(run)
@@ -61,6 +63,7 @@ class Observation:
         self.trial = case.trials.trial(self.truth, ids)
         self.lens = self.trial.lens
         self.error = self.lens.error(self.values - self.trial.baseline)
+        self.storage = Storage.of(self.values, np.where(ids >= 0, self.trial.baseline, 0))
 
     @staticmethod
     def _tops(run: Run) -> tuple[Integers, Floats]:
@@ -75,20 +78,21 @@ class Observation:
         ids, values, usable = (np.take_along_axis(x, order, 1) for x in (ids, values, usable))
         return np.where(usable, ids, -1), np.where(usable, values, 0)
 
-    def _row(self, index: int, truth: Floats) -> tuple[Integers, Floats]:
-        """A row's ids and their errors, less the median error."""
+    def _row(self, index: int, truth: Floats) -> tuple[Integers, Floats, Floats]:
+        """A row's ids, their values, and their errors less the median error."""
         if self.full is None:
             known = self.lens.ids[index] >= 0
             ids, values = self.lens.ids[index][known], self.values[index][known]
+            errors = values - truth[index][ids]
         else:
-            ids = np.flatnonzero(self._open_ids)
-            values = self.full[index][ids]
-        errors = values - truth[index][ids]
-        return ids, errors - np.median(errors[:: len(errors) // 2048 + 1])
+            ids, values, errors = self._open_ids, self.full[index], self.full[index] - truth[index]
+            if len(ids) < len(values):
+                values, errors = values[ids], errors[ids]
+        return ids, values, errors - _median(errors)
 
     def distance(self, truth: Floats) -> tuple[float, float]:
         """The RMS and the largest error, over every logit that the run has."""
-        rows = (self._row(index, truth)[1].astype(np.float64) for index in range(len(truth)))
+        rows = (self._row(index, truth)[2].astype(np.float64) for index in range(len(truth)))
         pairs = [(row.var(ddof=1), np.abs(row - row.mean()).max()) for row in rows]
         return float(np.sqrt(np.mean([p[0] for p in pairs]))), float(max(p[1] for p in pairs))
 
@@ -96,10 +100,12 @@ class Observation:
         """The position and id of each logit that is far more wrong than the rest of its row."""
         found = []
         for index, position in enumerate(self.lens.positions.tolist()):
-            ids, errors = self._row(index, self.truth.logits)
-            sizes = np.abs(errors)
-            typical = max(np.median(sizes[:: len(sizes) // 2048 + 1]), floors[index])
-            found += [(position, token) for token in ids[sizes > STRAY * typical].tolist()]
+            ids, values, errors = self._row(index, self.truth.logits)
+            limit = STRAY * max(_median(np.abs(errors)), floors[index])
+            far = np.flatnonzero(np.abs(errors) > limit)
+            largest = np.maximum(np.abs(values[far]), np.abs(self.truth.logits[index][ids[far]]))
+            far = far[np.abs(errors[far]) > limit + 4 * spacing(largest, self.storage.kind)]
+            found += [(position, token) for token in ids[far].tolist()]
         return found
 
     @cached_property
@@ -121,6 +127,16 @@ class Observation:
         rows = slice(first, int(self._followed_rows.sum()))
         positions = self.lens.positions[rows]
         if self.full is not None:
-            return sampler.picks(self._history, positions, self.full[rows]), rows
-        picks = sampler.top_picks(self._history, positions, self.lens.ids[rows], self.values[rows])
+            picks = sampler.picks(self._history, positions, self.full[rows])
+        else:
+            ids = self.lens.ids[rows]
+            picks = sampler.top_picks(self._history, positions, ids, self.values[rows])
+        if self.case.run.holds_logprobs:  # A penalty acts on logits, so put back each row's offset.
+            offsets = self.trial.baseline[rows, :1] - self.values[rows, :1]
+            offsets += self.error.values[rows, :1]
+            picks = replace(picks, logits=picks.logits.astype(np.float64) + offsets)
         return picks, rows
+
+
+def _median(values: Floats) -> float:
+    return float(np.median(values[:: len(values) // 2048 + 1]))

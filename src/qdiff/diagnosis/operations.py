@@ -21,7 +21,8 @@ from qdiff.diagnosis.roundings import (
     HonestRounding,
 )
 from qdiff.diagnosis.search import Search, correlation, dot, row_dots
-from qdiff.diagnosis.spread import narrowest_float, onset
+from qdiff.diagnosis.spread import onset
+from qdiff.diagnosis.storage import narrowest_float
 from qdiff.engine.graph import Attention, MatMul, Quantize, Round
 from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 

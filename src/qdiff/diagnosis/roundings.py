@@ -1,6 +1,6 @@
 """The honest roundings: differences that are no bug. One declaration each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -132,14 +132,21 @@ def _caches() -> Iterator[HonestRounding]:
         name = f"a{' rotated' * rotated} {keys.name} cache"
         name += f" with {values.name} values" * (values != keys)
         change = partial(_cache, keys, values, rotated)
-        yield HonestRounding(name, (CACHE,), F32, change, common=False)
+        yield HonestRounding(name, (CACHE,), F32, change)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]
-_half: Callable[..., HonestRounding] = partial(HonestRounding, causes=(HALF_PRECISION,))
-_eight: Callable[..., HonestRounding] = partial(
-    HonestRounding, causes=(ACTIVATIONS,), quantized=True
-)
+
+
+def _half(
+    name: str, numerics: Numerics, change: Change = unchanged, quantized: bool | None = None
+) -> HonestRounding:
+    return HonestRounding(name, (HALF_PRECISION,), numerics, change, quantized=quantized)
+
+
+def _eight(name: str, numerics: Numerics) -> HonestRounding:
+    return HonestRounding(name, (ACTIVATIONS,), numerics, quantized=True)
+
 
 FLOAT32 = HonestRounding(
     "float32",
@@ -158,31 +165,28 @@ PROBES = tuple(
 ROUNDINGS = (
     FLOAT32,
     EXACT,
-    _half("an f16 cache", numerics=replace(F32, cache="f16")),
-    _half(
-        "an f16 cache and queries",
-        numerics=replace(F32, cache="f16", query_rounding=HALF),
-        common=False,
-    ),
-    _half("f16 weights in batches", numerics=NUMERICS["candle-metal"], quantized=True),
-    _half("f16 operands in batches and an f16 cache", numerics=NUMERICS["llamacpp-metal"]),
-    _half("activations in the weights' float type", numerics=_CPU, quantized=False),
-    _half("BF16 throughout", numerics=F32, change=partial(_throughout, BFLOAT)),
+    _half("an f16 cache", replace(F32, cache="f16")),
+    _half("f16 weights in batches", NUMERICS["candle-metal"], quantized=True),
+    _half("f16 operands in batches and an f16 cache", NUMERICS["llamacpp-metal"]),
+    _half("activations in the weights' float type", _CPU, quantized=False),
+    _half("BF16 throughout", F32, partial(_throughout, BFLOAT)),
     EIGHT_BIT,
-    _eight("8-bit activations as in ggml on a CPU", numerics=_CPU),
-    _half(
-        "f16 throughout",
-        numerics=_rule("f16", MatMulRule(weights="f16")),
-        change=partial(_throughout, HALF),
-        common=False,
+    _eight("8-bit activations as in ggml on a CPU", _CPU),
+    *(
+        replace(rounding, common=False)
+        for rounding in (
+            _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF)),
+            _half(
+                "f16 throughout",
+                _rule("f16", MatMulRule(weights="f16")),
+                partial(_throughout, HALF),
+            ),
+            _half("a BF16 cache", replace(F32, cache_rounding=BFLOAT)),
+            _half("f16 sums in batches", NUMERICS["llamacpp-vulkan"]),
+            _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]),
+            _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
+            _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),
+            *_caches(),
+        )
     ),
-    _half("a BF16 cache", numerics=replace(F32, cache_rounding=BFLOAT), common=False),
-    _half("f16 sums in batches", numerics=NUMERICS["llamacpp-vulkan"], common=False),
-    _eight(
-        "8-bit activations outside batches", numerics=NUMERICS["llamacpp-cpu:blas"], common=False
-    ),
-    _eight(
-        "8-bit activations as in ggml on CUDA", numerics=NUMERICS["llamacpp-cuda"], common=False
-    ),
-    *_caches(),
 )

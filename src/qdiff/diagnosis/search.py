@@ -4,7 +4,7 @@ Errors and directions are [rows, numbers], scaled so that honest noise is about 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +39,7 @@ class Test:
     slope: float
     uncertainty: float
     explained: float  # The share of the squared error that goes at a slope of 1.
+    typical: float  # The same in the median row. A broken model is chaotic in some rows.
 
     @property
     def significant(self) -> bool:
@@ -50,9 +51,8 @@ class Test:
 
     @property
     def overwhelms(self) -> bool:
-        return self.matches and self.explained > (
-            OVERWHELMING / 2 if self.variant.rough else OVERWHELMING
-        )
+        needed = OVERWHELMING / 2 if self.variant.rough else OVERWHELMING
+        return self.matches and self.explained > 0.2 and max(self.explained, self.typical) > needed
 
     @property
     def excluded(self) -> bool:
@@ -60,12 +60,19 @@ class Test:
 
 
 class Search:
-    """`direction` gives a variant's effect, or None if it has none here."""
+    """`direction` gives a variant's effect, or None if it has none here.
+
+    `freedom` counts the independent numbers in a row, and `draws` are samples of honest noise.
+    """
 
     def __init__(
-        self, error: Floats, direction: Callable[[Variant], Floats | None], freedom: float
+        self,
+        error: Floats,
+        direction: Callable[[Variant], Floats | None],
+        freedom: float,
+        draws: Sequence[Floats] = (),
     ) -> None:
-        self._error, self._direction, self._freedom = error, direction, freedom
+        self._error, self._direction, self._freedom, self._draws = error, direction, freedom, draws
         self._tests: dict[Variant, Test | None] = {}
 
     @property
@@ -116,8 +123,13 @@ class Search:
         even = row_dots(rest, rest) @ row_dots(direction, direction) / self._freedom
         scatter = np.square(row_dots(rest, direction)).sum()
         uncertainty = INFLATION * math.sqrt(max(even, scatter)) / length
+        # A rounding at one position moves all later ones alike, which no number of rows averages out.
+        if leanings := [correlation(draw, direction) ** 2 for draw in self._draws]:
+            uncertainty = max(uncertainty, math.sqrt(np.mean(leanings) * dot(rest, rest) / length))
         explained = (2 * slope - 1) * length / (dot(error, error) or 1.0)
-        return Test(fault, variant, slope, uncertainty, explained)
+        left = error - direction
+        typical = 1 - np.median(row_dots(left, left) / np.maximum(row_dots(error, error), 1e-300))
+        return Test(fault, variant, slope, uncertainty, explained, float(typical))
 
     def _of(self, fault: Fault) -> list[Test]:
         return [test for test in self.tests if test.fault is fault]

@@ -16,17 +16,18 @@ from qdiff.diagnosis.executor import Call
 from qdiff.diagnosis.lens import Error
 from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HALF_PRECISION, HonestRounding
 from qdiff.diagnosis.search import correlation
+from qdiff.diagnosis.storage import Storage
 from qdiff.diagnosis.trial import Trial
-from qdiff.numerics.rounding import BFLOAT, HALF, FloatRounding
+from qdiff.numerics.rounding import BFLOAT
 
 # An honest run's error over its emulation's: in the median row, and in the worst.
 RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
 FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one rounding do.
 # Honest runs correlate with their rounding at 0.3 to 0.8, and bugs at 0 give or take 0.06.
 SHOWN, HINTED = 0.2, 0.15
-FIRST_ROW_SHOWN = 0.75  # Position 0 reads no other, and so is the least chaotic.
+FIRST_ROW = (0.4, 0.8)  # Correlations at position 0 that bear out the rest, and that add to it.
+CHAOTIC = 0.02  # The RMS from which a rounding's error has heavy tails.
 ENOUGH_ROWS = 16  # With fewer, a low correlation may be chance.
-MANTISSAS = {BFLOAT: 8, HALF: 11, None: 24}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Likeness:
     sized: bool  # The error has this rounding's size, row by row.
     shown: bool  # There is a sign of this rounding in the error, whatever else is there.
     fits: bool = False
+    nearly: bool = False  # It would fit, but for a row or two.
 
 
 class Ladder:
@@ -51,14 +53,13 @@ class Ladder:
         trial: Trial,
         roundings: Iterable[HonestRounding],
         calls: Sequence[Call],
-        observed: Floats,
+        storage: Storage,
     ) -> None:
         self._trial, self._roundings, self._calls = trial, tuple(roundings), calls
-        self.stored_as = narrowest_float(observed)
-        steps = np.ldexp(1.0, np.frexp(observed)[1] - MANTISSAS[self.stored_as])
-        draw = np.random.default_rng(0).uniform(-0.5, 0.5, observed.shape)
-        self._storage = trial.lens.error(steps * draw)
-        self.is_thin = len(observed) < ENOUGH_ROWS or len(trial.lens.ids) > 1
+        self.stored_as = storage.kind
+        draw = np.random.default_rng(0).uniform(-0.5, 0.5, storage.gaps.shape)
+        self._storage = trial.lens.error(storage.gaps * draw)
+        self.is_thin = len(storage.gaps) < ENOUGH_ROWS or len(trial.lens.ids) > 1
 
     def compare(self, error: Error, rare: bool = False) -> list[Likeness]:
         """With `rare`, go on through the rare roundings until one fits well."""
@@ -97,21 +98,43 @@ class Ladder:
         rows, size = self._rows(error, honest)
         ratio = float(np.median(rows))
         slack = 1 + 1.5 / math.sqrt(len(rows))  # A few rows are a few draws, and so vary more.
-        sized = RATIOS[0] / slack < ratio < RATIOS[1] * slack and rows.max() < ROW_RATIO * slack
+        # One draw of a row can be small by luck, and position 0 can magnify noise twentyfold.
+        sizes = self._trial.lens.sizes(honest + self._storage)
+        worst = rows * np.minimum(sizes / np.median(sizes), 1)
+        worst[0] /= 5 if self._trial.lens.positions[0] == 0 and size > CHAOTIC else 1
+        typical = RATIOS[0] / slack < ratio < RATIOS[1] * slack
+        outliers = int((worst > ROW_RATIO * slack).sum())
+        sized = typical and not outliers
+        # Under 8-bit rounding one large activation can wipe out its block, and so spoil a row.
+        nearly = (
+            typical
+            and size > CHAOTIC
+            and outliers <= 1 + len(rows) // 100
+            and worst.max() < 3 * ROW_RATIO
+        )
         # A row as right as float32 makes it was not rounded. Many bugs spare position 0.
         spared = ((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any()
 
         a, b = self._trial.even(error), self._trial.even(honest)
         alike = correlation(a, b)
-        needed = (2 * SHOWN if spared else SHOWN if rounding.common else 1.25 * SHOWN) * math.sqrt(
-            max(1, 4 / len(rows))
-        )
+        needed = (2 * SHOWN if spared else SHOWN) * math.sqrt(max(1, 4 / len(rows)))
+        if self._trial.lens.positions[0] == 0 and len(rows) > 1:
+            # Position 0 reads no other, so it is the least chaotic, and gives a second opinion.
+            first = correlation(a[:1], b[:1]) if 0.5 < rows[0] < 1.5 else 0.0
+            needed *= 0.5 if first > FIRST_ROW[1] else 1.0 if first > FIRST_ROW[0] else 1.5
         # No more of the run's error can come from a rounding than that rounding gives.
         shown = needed < alike < 1.5 * slack / ratio
-        if self._trial.lens.positions[0] == 0 and 0.5 < rows[0] < 1.5 and alike > 0:
-            shown = shown or correlation(a[:1], b[:1]) > FIRST_ROW_SHOWN
         sized = sized and (shown or not spared)
-        return Likeness(rounding, honest, size, ratio, alike, bool(sized), bool(shown))
+        return Likeness(
+            rounding,
+            honest,
+            size,
+            ratio,
+            alike,
+            bool(sized),
+            bool(shown),
+            nearly=bool(nearly and shown),
+        )
 
     def _weigh(self, found: list[Likeness]) -> list[Likeness]:
         """A rounding fits if it has the size, and a sign shows that the engine rounds that way."""
@@ -146,13 +169,6 @@ def best_fit(likenesses: Iterable[Likeness]) -> Likeness | None:
         return like.correlation - 0.3 * abs(math.log(like.ratio))
 
     return max((like for like in likenesses if like.fits), key=merit, default=None)
-
-
-def narrowest_float(values: Floats) -> FloatRounding | None:
-    """The 16-bit type that holds all of these values, if one does."""
-    sample = values[:: max(1, len(values) // 8)]
-    sample = sample[np.isfinite(sample)]
-    return next((kind for kind in (BFLOAT, HALF) if (kind.floats(sample) == sample).all()), None)
 
 
 def onset(errors: Floats) -> int | None:

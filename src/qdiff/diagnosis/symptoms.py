@@ -14,6 +14,7 @@ from qdiff.diagnosis.roundings import EIGHT_BIT
 from qdiff.diagnosis.text import NEAR_TIE, margin_noise
 
 TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.
+OFFSET_SLACK = 0.05  # Log-probabilities lose each row's offset, which changes a penalty a little.
 PEAK_TOKENS = 128
 
 
@@ -64,7 +65,7 @@ def check_sampler(case: Case, seen: Observation) -> Remark | None:
         return Remark("Each generated token is the best of the run's own logits.")
 
     fact = f"{forks} of {len(deficits)} generated tokens are not the best of the run's own logits"
-    penalty = picks.penalty(0.0) if forks > 1 or case.greedy else None
+    penalty = picks.penalty(OFFSET_SLACK * run.holds_logprobs) if forks > 1 or case.greedy else None
     if penalty and (is_stated or forks > 2):
         return Remark(f"{fact}, but all are under a repeat penalty of about {penalty}.", True)
     temperature = picks.temperature()

@@ -1,6 +1,6 @@
 """Judges a run that has only tokens: was each one the best, or within a near tie of it?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,6 @@ from qdiff.diagnosis.faults import Scene
 from qdiff.diagnosis.lens import Error
 from qdiff.diagnosis.prompts import Remark
 from qdiff.diagnosis.results import Choice, Diagnosis
-from qdiff.diagnosis.roundings import HonestRounding
 from qdiff.diagnosis.sampler import Picks
 from qdiff.diagnosis.trial import Trial, Trials, Truth
 from qdiff.errors import QdiffError
@@ -86,24 +85,16 @@ def judge_text(case: Case) -> Diagnosis:
         f"where honest rounding moves a margin by about {widest[worst]:.2g}.",
     )
     found = replace(found, evidence=evidence)
-    if covering := _covering(noises.items(), deficits):
-        summary = (
-            f"Where the text leaves the reference's it is a near tie, as with {covering.name}."
-        )
+    if covering := [r for r, noise in noises.items() if (deficits <= NEAR_TIE * noise).all()]:
         return replace(
             found,
             verdict="expected",
-            causes=covering.causes,
-            summary=summary,
+            causes=tuple(dict.fromkeys(c for r in reversed(covering) for c in r.causes)),
+            summary="Wherever the text leaves the reference's, the two tokens are in a near tie.",
+            evidence=(*evidence, f"The least rounding that allows this is {covering[0].name}."),
             not_ruled_out=(SMALL_BUGS,),
         )
     return _explain(case, trial, picks, slack, found)
-
-
-def _covering(
-    noises: Iterable[tuple[HonestRounding, Floats]], deficits: Floats
-) -> HonestRounding | None:
-    return next((r for r, noise in noises if (deficits <= NEAR_TIE * noise).all()), None)
 
 
 def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagnosis) -> Diagnosis:

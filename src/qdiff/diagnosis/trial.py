@@ -83,10 +83,13 @@ class Trial:
         return both - alone if both and alone else None
 
     @cached_property
-    def metric(self) -> Metric:
+    def probes(self) -> list[Error]:
         self._progress("Measuring the noise")
-        probes = [self._error(probe, self._at_once) for probe in PROBES]
-        draws = [probe.white for probe in probes if probe]
+        return [error for probe in PROBES if (error := self._error(probe, self._at_once))]
+
+    @cached_property
+    def metric(self) -> Metric:
+        draws = [probe.white for probe in self.probes]
         return Metric(draws, self.lens.error(self.baseline).white, len(self.lens.ids) == 1)
 
     def even(self, error: Error) -> Floats:

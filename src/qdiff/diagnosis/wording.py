@@ -4,13 +4,17 @@ import numpy as np
 
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Hypothesis
-from qdiff.diagnosis.search import Test
+from qdiff.diagnosis.search import SIGNIFICANT, Test
 from qdiff.diagnosis.spread import Likeness
 
 TAPS = "Record taps (`qdiff capture --taps`): replaying each operation shows the first bad one."
 IF_IN_DOUBT = (
     "Nothing needs mending. To rule out smaller bugs, record taps (`qdiff capture --taps`) or run "
     "the engine in floats."
+)
+IN_FLOATS = (
+    "One large activation can wipe out its block, which is no bug. Run the engine in floats, or "
+    "record taps (`qdiff capture --taps`), to see whether that is all."
 )
 CHECK_THE_HEAD = "Check the output head's rows for those ids, and that no logit bias is set."
 UNKNOWN_ROUNDING = "An honest rounding that qdiff does not know, such as FP8 or a scale per row."
@@ -46,6 +50,11 @@ def rest(like: Likeness | None, size: float) -> str:
 
 
 def doubt(hypothesis: Hypothesis) -> str:
+    if hypothesis.slope > SIGNIFICANT * hypothesis.uncertainty:
+        return (
+            f"{hypothesis.cause}: the error leans towards {hypothesis.description}, which explains "
+            f"only {max(hypothesis.explained, 0):.0%} of it."
+        )
     return (
         f"{hypothesis.cause}: {hypothesis.description} would add only {hypothesis.size:.2g} RMS, "
         "which this run's noise hides."

@@ -1,0 +1,199 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import qdiff
+from qdiff.diagnosis.faults import FAULTS
+from qdiff.making.seeded import SHAPES
+from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.rounding import to_bfloat, to_half
+from qdiff.runs import Run, record
+from support.buggy_engine import Bug
+from support.diagnosis import TOKENS, engine_for, judge_for, log_softmax, run_of, top_of
+
+GROSS = [
+    ("rope-pairing", Bug(wrong_pairs=True)),
+    ("rope-pairing", Bug(unpermuted=True)),
+    ("rope-base", Bug(base=0.5)),
+    ("rope-base", Bug(base=10)),
+    ("rope-base", Bug(base=0.37)),
+    ("rope-scaling", Bug(ignores_divisors=True)),
+    ("rope-scaling", Bug(stretch=2)),
+    ("norm-epsilon", Bug(epsilon=10)),
+    ("block-decoding", Bug(nibbles="interleaved")),
+    ("block-decoding", Bug(nibbles="swapped")),
+    ("attention-mask", Bug(sees_ahead=1)),
+    ("attention-mask", Bug(sees_ahead=-1)),
+    ("attention-mask", Bug(window=23)),
+    ("head-mapping", Bug(tiled_heads=True)),
+]
+FAINT = [
+    ("norm-epsilon", Bug(epsilon=0.1)),
+    ("softmax-precision", Bug(softmax="bfloat16")),
+    ("softmax-precision", Bug(softmax="float16")),
+]
+PRESET_CAUSES = {
+    "f32": "summation-order",
+    "candle-metal": "half-precision",
+    "llamacpp-metal": "half-precision",
+    "llamacpp-vulkan": "half-precision",
+    "candle-cpu+deq": "summation-order",
+    "candle-cpu+deq16": "half-precision",
+}
+
+
+def outcome(diagnosis):
+    return diagnosis.verdict, diagnosis.causes
+
+
+@pytest.mark.parametrize(("cause", "bug"), GROSS + FAINT)
+def test_a_bug_in_a_float_engine_is_named(path, judge, cause, bug):
+    assert outcome(judge.diagnose(run_of(path, bug))) == ("bug", (cause,))
+
+
+@pytest.mark.parametrize(("cause", "bug"), GROSS)
+def test_a_bug_under_8_bit_noise_is_named(path, judge, cause, bug):
+    assert outcome(judge.diagnose(run_of(path, bug, eight_bit=True))) == ("bug", (cause,))
+
+
+@pytest.mark.parametrize(("cause", "bug"), GROSS + FAINT)
+def test_a_bug_left_out_of_the_catalogue_is_still_a_bug(path, judge, monkeypatch, cause, bug):
+    monkeypatch.setattr(judge, "catalogue", FAULTS.keys() - {cause})
+    assert outcome(judge.diagnose(run_of(path, bug))) == ("bug", ())
+
+
+@pytest.mark.parametrize("bug", [Bug(gelu=True), Bug(score_scale=1.01), Bug(base=2, layer=3)])
+def test_a_bug_that_no_catalogue_has_gets_no_cause(path, judge, bug):
+    found = judge.diagnose(run_of(path, bug))
+    assert outcome(found) == ("bug", ())
+    assert "--taps" in found.next_step
+
+
+def test_the_amount_of_a_wrong_number_is_found(path, judge):
+    assert "185,000" in judge.diagnose(run_of(path, Bug(base=0.37))).summary
+
+
+def test_two_bugs_are_named_largest_first(path, judge):
+    found = judge.diagnose(run_of(path, Bug(base=0.5, epsilon=10, layer=None)))
+    sizes = {h.cause: h.size for h in found.hypotheses if h.status == "found"}
+    assert sizes.keys() == {"rope-base", "norm-epsilon"}
+    assert list(found.causes) == sorted(sizes, key=sizes.get, reverse=True)
+
+
+@pytest.mark.parametrize("window", [None, 39, 41])
+def test_a_missing_or_wrong_sliding_window_is_named(seeded, window):
+    wrong = seeded(replace(SHAPES["gemma3"], window=window or 4096), "Q8_0")
+    run = Run(TOKENS, qdiff.load(wrong, "llamacpp-metal", threads=1).logits(TOKENS))
+    found = judge_for(seeded("gemma3", "Q8_0")).diagnose(run)
+    assert outcome(found) == ("bug", ("attention-mask",))
+
+
+def test_a_bos_that_the_run_does_not_show_is_named(path, judge):
+    logits = engine_for(path).logits([1, *TOKENS])[1:]
+    assert outcome(judge.diagnose(Run(TOKENS, logits))) == ("bug", ("tokenization",))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cause"), [("float32", "summation-order"), ("bfloat16", "half-precision")]
+)
+def test_transformers_is_expected(path, judge, dtype, cause):
+    found = judge.diagnose(Run(TOKENS, engine_for(path).stock(TOKENS, dtype)))
+    assert outcome(found) == ("expected", (cause,))
+
+
+@pytest.mark.parametrize("setup", sorted({*NUMERICS, *PRESET_CAUSES} - {"reference", "exact", "exact:1"}))
+def test_every_preset_is_expected_with_its_cause(path, judge, setup):
+    run = record(qdiff.load(path, setup, threads=1), TOKENS[:40], 12)
+    cause = PRESET_CAUSES.get(setup, "activation-quantization")
+    assert outcome(judge.diagnose(run)) == ("expected", (cause,))
+
+
+@pytest.mark.parametrize("setup", ["exact", "reference"])
+def test_the_logits_of_exact_and_reference_are_identical(path, judge, setup):
+    logits = qdiff.load(path, setup, threads=1).logits(TOKENS)
+    assert judge.diagnose(Run(TOKENS, logits)).verdict == "identical"
+
+
+def test_a_single_token_raises_no_alarm(path, judge):
+    found = judge.diagnose(run_of(path, eight_bit=True, tokens=[5]))
+    assert outcome(found) == ("expected", ("activation-quantization",))
+
+
+def test_a_verdict_says_which_bugs_the_noise_hides(path, judge):
+    found = judge.diagnose(Run(TOKENS, run_of(path, eight_bit=True).logits[-2:]))
+    assert found.verdict == "expected"
+    assert any(doubt.startswith("softmax-precision") for doubt in found.not_ruled_out)
+    assert not any(doubt.startswith("rope-base") for doubt in found.not_ruled_out)
+
+
+def test_a_rounding_that_is_not_allowed_is_a_bug(path):
+    found = qdiff.diagnose(run_of(path, eight_bit=True), path, allow=["half-precision"], threads=1)
+    assert outcome(found) == ("bug", ("activation-quantization",))
+
+
+def test_the_spreads_are_those_of_real_engines(path, judge):
+    spreads = {spread.rounding: spread.error for spread in judge.spreads(TOKENS)}
+    error = run_of(path, eight_bit=True).logits - run_of(path).logits
+    assert spreads["8-bit activations"] == pytest.approx(error.std(), rel=0.2)
+
+
+@pytest.mark.parametrize("store", [log_softmax, to_half, to_bfloat, lambda x: to_half(log_softmax(x)), lambda x: log_softmax(to_bfloat(x))])
+def test_log_probabilities_and_narrow_floats_are_read_rightly(path, judge, store):
+    assert judge.diagnose(Run(TOKENS, store(run_of(path).logits))).verdict == "expected"
+    wrong = Run(TOKENS, store(run_of(path, Bug(base=0.5)).logits))
+    assert outcome(judge.diagnose(wrong)) == ("bug", ("rope-base",))
+
+
+def test_some_positions_are_enough(path, judge):
+    positions = np.arange(5, 64, 7)
+    run = Run(TOKENS, run_of(path, Bug(base=10), True).logits[positions], positions=positions)
+    assert outcome(judge.diagnose(run)) == ("bug", ("rope-base",))
+
+
+def test_the_top_20_are_enough(path, judge):
+    honest = judge.diagnose(top_of(run_of(path, eight_bit=True)))
+    assert (*outcome(honest), honest.basis) == ("expected", ("activation-quantization",), "top-logprobs")
+    wrong = judge.diagnose(top_of(run_of(path, Bug(base=0.1), eight_bit=True)))
+    assert outcome(wrong) == ("bug", ("rope-base",))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_nan_or_infinity_is_a_finding(path, judge, value):
+    logits = run_of(path).logits
+    logits[40:, 7] = value
+    found = judge.diagnose(Run(TOKENS, logits))
+    assert outcome(found) == ("bug", ("overflow",))
+    assert "position 40" in found.evidence[0]
+
+
+def test_forbidden_tokens_are_no_finding(path, judge):
+    logits = run_of(path).logits
+    logits[:, [0, 2]] = -np.inf
+    assert judge.diagnose(Run(TOKENS, logits)).verdict == "expected"
+    logits[logits < np.sort(logits)[:, [-40]]] = -np.inf
+    assert judge.diagnose(Run(TOKENS, logits)).verdict == "expected"
+
+
+@pytest.mark.parametrize("eight_bit", [False, True])
+def test_one_wrong_logit_is_a_bug(path, judge, eight_bit):
+    logits = run_of(path, eight_bit=eight_bit).logits
+    logits[30, 516] += 3
+    found = judge.diagnose(Run(TOKENS, logits))
+    assert outcome(found) == ("bug", ())
+    assert "id 516 after position 30" in " ".join(found.evidence)
+
+
+@pytest.mark.parametrize("fill", [np.zeros_like, lambda x: np.roll(x, 1, 0), lambda x: x * 1e30])
+def test_nonsense_is_a_bug(path, judge, fill):
+    assert judge.diagnose(Run(TOKENS, fill(run_of(path).logits))).verdict == "bug"
+
+
+def test_another_models_run_is_refused(judge):
+    with pytest.raises(qdiff.QdiffError, match="vocabulary of 517"):
+        judge.diagnose(Run(TOKENS, np.ones((64, 600))))
+
+
+def test_an_unknown_cause_is_refused(path):
+    with pytest.raises(qdiff.QdiffError, match="unknown cause 'f16'"):
+        qdiff.Judge(path, allow=["f16"])
