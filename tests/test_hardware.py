@@ -5,7 +5,7 @@ import qdiff
 from qdiff import QdiffError, hardware
 from qdiff.backends import probe
 from qdiff.backends.cpu import CpuBackend, instruction_sets
-from qdiff.comparison import trials
+from qdiff.comparison import demo, trials
 from qdiff.hardware import Device
 
 
@@ -58,3 +58,12 @@ def test_a_gpu_that_fails_the_probe_is_left_out_aloud(gpu, seeded, monkeypatch):
     assert len(found.runs) == 2
     assert found.notes == ("cuda is left out: it failed the probe.",)
     assert "cuda Stand-in fails" in command("devices").words
+
+
+def test_the_demo_ends_with_exact_on_the_cpu_against_the_gpu(gpu, seeded, monkeypatch):
+    gpu()
+    monkeypatch.setattr(demo, "demo_file", lambda name, _: seeded("llama", name))
+    outcome = command("-t", 1)
+    assert outcome.status == 0
+    assert "candle-cpu vs f32@cuda" in outcome.words
+    assert outcome.words.endswith("exact vs exact@cuda: 0 on Q8_0, 0 on Q4_K_M")

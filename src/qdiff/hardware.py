@@ -18,7 +18,6 @@ class Device:
     name: str | None  # None where there is no such device; `problem` then says why.
     isa: str | None = None
     driver: str | None = None
-    memory: int | None = None  # Bytes.
     software: bool = False  # A CPU behind a GPU's interface.
     exact: bool | None = None  # Whether it passed the probe; None if it was not probed.
     problem: str | None = None
@@ -57,17 +56,11 @@ def _gpus(backend: str) -> tuple[Device, ...]:
         listed = importlib.import_module(f"qdiff.backends.{backend}").list_devices()
     except QdiffError as error:
         return (Device(backend, None, problem=str(error)),)
-    found = tuple(
-        Device(
-            backend,
-            getattr(gpu, "name", gpu),
-            driver=getattr(gpu, "driver", None),
-            memory=getattr(gpu, "memory", None),
-            software=getattr(gpu, "software", False),
-        )
-        for gpu in listed
-    )
-    return found or (Device(backend, None, problem="no device was found."),)
+    if backend == "cuda":
+        found = [Device(backend, name) for name in listed]
+    else:
+        found = [Device(backend, a.name, driver=a.driver, software=a.software) for a in listed]
+    return tuple(found) or (Device(backend, None, problem="no device was found."),)
 
 
 @cache

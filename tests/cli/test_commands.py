@@ -6,6 +6,7 @@ import pytest
 from support.command_line import qdiff
 
 from qdiff import Run, Sampling, load, load_run, record
+from qdiff.comparison import demo, inputs
 
 HOSTILE = "\x1b[31m[bold]red[/bold]:smile:\r\x07"
 
@@ -151,3 +152,23 @@ def test_inspect_shows_the_file_or_the_final_prompt(seeded, tmp_path):
     text = qdiff("inspect", seeded(), *arguments).json["prompt"]["text"]
     assert text.index("Zero") < text.index("One") < text.index("Two")
     assert qdiff("inspect", seeded(), "-p", "hi", "--raw", "--json").json["prompt"]["text"] == "hi"
+
+
+def test_the_demo_names_another_prompt_when_the_first_does_not_fork(seeded, monkeypatch):
+    path = seeded("llama", "Q4_K_M")
+    models = [load(path, setup, threads=1) for setup in (demo.CPU, demo.METAL)]
+    monkeypatch.setattr(demo, "demo_file", lambda *_: path)
+    monkeypatch.setattr(inputs, "MAX_TOKENS", 2)
+    by_outcome = {}
+    for question in map(str, range(60)):
+        ids = models[0].tokenizer.encode(demo.TEMPLATE.format(question))
+        a, b = (model.generate(ids, 2).generated for model in models)
+        by_outcome[a == b] = question
+    agreeing, forking = by_outcome[True], by_outcome[False]
+    monkeypatch.setattr(demo, "QUESTIONS", (agreeing, forking, "never asked"))
+
+    first, second = qdiff("--json", "-t", 1).json["experiments"]
+    assert (first["question"], second["question"]) == (agreeing, forking)
+    assert [one["question"] for one in second["without_fork"]] == [agreeing]
+    assert second["pairs"][0]["fork"]
+    assert f'another prompt, "{forking}": they fork' in qdiff("-t", 1).words

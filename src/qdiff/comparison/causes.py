@@ -80,7 +80,7 @@ def explain(a: Side, b: Side, trials: Trials) -> PairDiagnosis | None:
         left = distance(ends[0].shared, ends[1].shared)
         if not _is_float32_noise(left, a):
             return None
-        evidence.append(f"With the cache in float32 too, it goes to {_first(left)}.")
+        evidence.append(f"With nothing left in half precision either, it goes to {_first(left)}.")
 
     moves = [move for move in moves if not _is_float32_noise(move.distance, a)]
     moves.sort(key=_size, reverse=True)

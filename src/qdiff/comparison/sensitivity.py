@@ -15,6 +15,7 @@ from qdiff.diagnosis.results import Verdict
 from qdiff.engine.digest import run_digest, step_hash
 from qdiff.engine.generation import Step, decode
 from qdiff.engine.model import GREEDY, Model, load
+from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile, open_model
 from qdiff.hardware import devices as find_devices
@@ -108,7 +109,12 @@ def check(
     del loaded  # One copy of the weights at a time.
     for kind, name, changes in reloads:
         emulated = changes.get("setup", setup).numerics != setup.numerics
-        measure(kind, name, opened(**changes).stream(ids, max_tokens), emulated)
+        try:
+            measure(kind, name, opened(**changes).stream(ids, max_tokens), emulated)
+        except QdiffError as error:
+            if kind != "device" or devices:
+                raise
+            notes.append(f"{name} is left out: {error}")  # It was found, and not asked for.
 
     changed = any(variation.digest != usual.digest for variation in variations)
     return Check(

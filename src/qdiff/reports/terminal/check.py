@@ -60,7 +60,7 @@ def _conclusion(check: Check) -> RenderableType:
     moved = [one for one in check.variations if one.digest != check.digest]
     logits = listed(list(dict.fromkeys(one.kind for one in moved)))
     text = listed(list(dict.fromkeys(one.kind for one in moved if one.fork)))
-    forks = f"the text with {text}" if text else "the text does not"
+    forks = {"": "the text does not", logits: "so does the text"}.get(text, f"the text with {text}")
     cure = "Under exact nothing does."
     if check.verdict == "bug":
         cure = "exact promises otherwise: please report this, with the output of `qdiff devices`."

@@ -13,6 +13,10 @@ from qdiff.reports.terminal.text import counted, figure, listed, quoted, size
 
 FORK_MARK = "▸"
 CURES = {"dequantize": "dequantize both", "f32": "float activations", "exact": "exact"}
+ADVICE = (
+    "Change both sides as below. Where you cannot, test logits within a tolerance (qdiff.testing), "
+    "never text for equality, and judge quality against the unquantized model (qdiff quality)."
+)
 
 
 def report(comparison: Comparison) -> Iterator[RenderableType]:
@@ -27,7 +31,7 @@ def report(comparison: Comparison) -> Iterator[RenderableType]:
     yield _differences(comparison)
     yield _verdict(comparison)
     if comparison.cures:
-        yield section("Cures", cures(comparison), _advice(comparison.cures))
+        yield section("Cures", ADVICE, "", cures(comparison), *_legend(comparison.cures))
 
 
 def _origins(runs: Sequence[Side]) -> Iterator[Text]:
@@ -147,15 +151,12 @@ def milliseconds(cost: Cost) -> str:
     return "-" if cost.seconds_per_token is None else f"{1000 * cost.seconds_per_token:.1f}"
 
 
-def _advice(tried: Sequence[Cure]) -> RenderableType:
-    lines = []
+def _legend(tried: Sequence[Cure]) -> Iterator[Text]:
     for cure in tried:
-        line = f"{CURES[cure.name]}: {cure.pair.a} vs {cure.pair.b}."
+        line = f"{CURES[cure.name]}: {cure.pair.a} vs {cure.pair.b}"
         if cure.name == "dequantize" and cure.pair.a.startswith("candle-"):
-            line += " In candle, set CANDLE_DEQUANTIZE_ALL=1."
-        lines.append(styled(line, QUIET))
-    advice = (
-        "Where you cannot change the engines, test logits within a tolerance (qdiff.testing), "
-        "never text for equality, and judge quality against the unquantized model (qdiff quality)."
-    )
-    return Group(*lines, "", paragraph(advice))
+            line += ". In candle, set CANDLE_DEQUANTIZE_ALL=1"
+        if cure.name == "exact" and cure.pair.identical:
+            yield styled(f"{line}, every bit the same.", GOOD)
+        else:
+            yield styled(f"{line}.", QUIET)

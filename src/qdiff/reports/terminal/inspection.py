@@ -31,6 +31,8 @@ FORMS = {
 
 def report(file: Inspection, every_tensor: bool = False) -> Iterator[RenderableType]:
     yield layout.facts(_facts(file))
+    if not file.tensors:
+        return
     formats = [
         [
             one.format + ("" if one.tuned else " (converted at load: slower)"),
@@ -129,8 +131,7 @@ def prompt_report(prompt: PromptInfo) -> Iterator[RenderableType]:
 def devices_report(devices: Sequence[Device], threads: int) -> Iterator[RenderableType]:
     rows: list[list[Cell]] = []
     for one in devices:
-        details = [one.isa, one.driver, size(one.memory) if one.memory else None]
-        details += ["software"] * one.software
+        details = one.isa, one.driver, "software" * one.software
         probe = styled(*{True: ("passes", GOOD), False: ("fails", BAD), None: ("-", "")}[one.exact])
         name = styled(one.name) if one.name else styled("none", QUIET)
         rows.append([one.device, name, ", ".join(filter(None, details)), probe])
