@@ -169,10 +169,10 @@ def llama_perplexity(reference, model, text, folder, context, chunks):
     flags = ["-t", 1, "-c", context, "--chunks", chunks, "--kl-divergence-base", folder / "logits"]
     flags += ["-f", folder / "text", "--no-escape", "--flash-attn", "off"]
     peers.run("llama-perplexity", "-m", reference, *flags)
-    # In smaller batches than BLAS takes, so that activations are rounded.
-    printed = peers.run(
-        "llama-perplexity", "-m", model, "--kl-divergence", "-ub", 16, *flags
-    ).stdout
+    flags += ["--kl-divergence", "-ub", 16]  # Too few for BLAS, so that activations are rounded.
+    for _ in range(5):  # On a busy machine it can exit before its summary is printed.
+        if "Same top p:" in (printed := peers.run("llama-perplexity", "-m", model, *flags).stdout):
+            break
     return [float(re.search(rf"Mean +{n} *: +(\S+)", printed)[1]) for n in (r"PPL\(Q\)", "KLD")]
 
 
