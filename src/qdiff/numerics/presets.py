@@ -90,6 +90,8 @@ def _llamacpp_metal(weights: Format, tokens: int) -> MatMulRule:
 
 
 def _llamacpp_cuda(weights: Format, tokens: int) -> MatMulRule:
+    if weights.name == "F16" and tokens > 16:  # cuBLAS, which is told to sum in half.
+        return MatMulRule(HALF, span=16, half_total=True)
     if weights.is_float:
         rounding = {"F16": HALF, "BF16": BFLOAT if tokens > 1 else None}.get(weights.name)
         return replace(GPU_FLOAT, activations=rounding)
