@@ -1,6 +1,7 @@
 """What the conformance suite does not see: WebGPU's own arithmetic, limits and errors."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -140,18 +141,22 @@ def test_weights_caches_and_steps_are_split_to_fit_the_limits(backend, seeded, l
     assert len(session._cache.layers[0]) == (2 if limit[0] == "buffer_limit" else 1)
 
 
-def test_commands_recorded_ahead_serve_only_the_step_they_were_for(backend, seeded):
-    model, expected = (
-        model_on(backend, seeded(ONE_LAYER)),
-        numpy_model(seeded(ONE_LAYER)).logits(IDS),
-    )
-    session = model.session(len(IDS))
-    for token in IDS[:3]:
-        session.feed([token])
-    model.logits(IDS[:20])  # The buffers grow, which leaves the recorded commands on old ones.
-    assert_same_bits(session.feed(IDS[3:4]), expected[3:4])
-    session.feed(IDS[4:5], last=0)
-    assert_same_bits(session.feed(IDS[5:6]), expected[5:6])
+def test_a_dropped_model_leaves_nothing_on_the_device(backend, seeded):
+    import wgpu
+
+    def use():
+        session = model_on(backend_for("webgpu"), seeded(ONE_LAYER)).session(8)
+        session.feed(IDS[:3])
+        session.feed(IDS[3:4])
+
+    def objects():
+        gc.collect()
+        return wgpu.diagnostics.wgpu_native_counts.get_dict()["total"]["count"]
+
+    use()  # Kernels stay compiled.
+    before = objects()
+    use()
+    assert objects() == before
 
 
 def test_too_little_memory_is_one_line_and_the_model_goes_on(backend, seeded, monkeypatch):

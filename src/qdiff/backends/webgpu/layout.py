@@ -69,12 +69,16 @@ def _interleave(rows: Bytes, format: Format) -> Bytes:
         bodies, heads = blocks[..., :-odd], blocks[..., -odd:]
     else:
         bodies, heads = blocks[..., odd:], blocks[..., :odd]
-    planes = [bodies.view(f"V{VECTOR}").transpose(0, 2, 3, 1)]
+    vectors = bodies.view(f"V{VECTOR}").transpose(0, 2, 3, 1)
+    body, head = vectors[0].nbytes, ceil_div(blocks.shape[2] * odd, 4) * 4
+    tiles = np.empty((count, body + ROW_TILE * head), np.uint8)
+    tiles[:, :body].view(vectors.dtype).reshape(vectors.shape)[:] = vectors
     if odd:
-        heads = np.ascontiguousarray(heads.view(np.uint16)).reshape(count, ROW_TILE, -1)
-        words = np.pad(heads, ((0, 0), (0, 0), (0, heads.shape[-1] % 2))).view(np.uint32)
-        planes.append(words.transpose(0, 2, 1))
-    return np.hstack([np.ascontiguousarray(x).view(np.uint8).reshape(count, -1) for x in planes])
+        words = np.zeros((count, ROW_TILE, head), np.uint8)
+        words[..., : blocks.shape[2] * odd].view(f"V{odd}")[:] = heads.view(f"V{odd}")[..., 0]
+        plane = tiles[:, body:].view(np.uint32).reshape(count, -1, ROW_TILE)
+        plane[:] = words.view(np.uint32).transpose(0, 2, 1)
+    return tiles
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,6 @@ class Cache:
     def __init__(self, device: Device, graph: Graph, capacity: int) -> None:
         self._device, self._tiles = device, ceil_div(capacity, TILE)
         self._is_exact = graph.arithmetic == "exact"
-        self.next_step: Any = None  # Commands that a program recorded ahead for this sequence.
         size = sum(op.kv_heads * self._head_size(op) for op in graph.attentions)
         with device.allocating(size, f"a cache of {capacity} tokens", SMALLER_CONTEXT):
             self.layers = {op.layer: tuple(self._banks(op)) for op in graph.attentions}

@@ -53,7 +53,7 @@ SOFTWARE = Tuning(1, Tile(16, 2, 2, 1), Tile(16, 1, 4, 2), unrolled=False)
 
 @dataclass(frozen=True)
 class Step:
-    """What one command buffer covers."""
+    """The tokens of one segment that run together."""
 
     start: int
     tokens: int

@@ -18,8 +18,10 @@ from qdiff.errors import QdiffError
 from qdiff.numerics import exact
 
 SPLIT_TOKENS = 4  # Up to here, attention has too few queries to fill a GPU without its tiles.
-# A prefill goes to the queue in pieces, as systems reset a GPU that one submission holds too long.
-LAUNCHES_PER_SUBMISSION = 32
+# A step goes to the queue in pieces: the GPU works while the next is recorded, and no submission
+# holds it for so long that the system resets it. Recording a step ahead is no option, since wgpu
+# never frees a command buffer that goes unsubmitted, nor the weights that it binds.
+LAUNCHES_PER_SUBMISSION = 64
 FAULT_BYTES = 4
 
 Dispatch = tuple[Kernel, Any, Grid, int | None]  # With its bind group, and its cache's layer.
@@ -94,20 +96,8 @@ class WebGpuProgram:
                 x = np.pad(x, ((0, 0), (0, padding)))
             queue.write_buffer(self._buffers[value], 0, x)
 
-        for commands in self._take_recorded(step, cache) or self._record(step, cache):
-            queue.submit([commands])
-        if cache is not None and step.tokens == 1:
-            # A command buffer runs only once, so record the next token's while the GPU works.
-            following = self._step(step.start + 1, 1, step.wanted)
-            if following.count("parts") <= self._room["parts"]:
-                cache.next_step = self._results, following, list(self._record(following, cache))
+        self._submit(step, cache)
         return self._read(step)
-
-    def _take_recorded(self, step: Step, cache: Cache | None) -> list[Any]:
-        if cache is None or cache.next_step is None:
-            return []
-        (results, planned, commands), cache.next_step = cache.next_step, None
-        return commands if results is self._results and planned == step else []
 
     def _reserve(self, step: Step) -> None:
         """Grow the buffers, by doubling, until the step fits."""
@@ -153,9 +143,8 @@ class WebGpuProgram:
             self._groups[launch, kernel] = self._device.bind(kernel, 0, buffers)
         return kernel, self._groups[launch, kernel], grid, launch.layer
 
-    def _record(self, step: Step, cache: Cache | None) -> Iterator[Any]:
-        dispatches = self._dispatches(step)
-        count = len(dispatches) + 1 if step.tokens == 1 else LAUNCHES_PER_SUBMISSION
+    def _submit(self, step: Step, cache: Cache | None) -> None:
+        dispatches, count = self._dispatches(step), LAUNCHES_PER_SUBMISSION
         for first in range(0, len(dispatches) + 1, count):
             encoder = self._device.gpu.create_command_encoder()
             if first == 0:
@@ -167,7 +156,7 @@ class WebGpuProgram:
                     if size:
                         source = self._buffers[value]
                         encoder.copy_buffer_to_buffer(source, 0, self._results, offset, size)
-            yield encoder.finish()
+            self._device.queue.submit([encoder.finish()])
 
     def _spans(self, step: Step) -> Iterator[tuple[Value, int, int]]:
         """Where each output lies in the buffer of results."""
@@ -191,7 +180,7 @@ class WebGpuProgram:
         for value, offset, size in self._spans(step):
             rows = memory[offset // 4 : (offset + size) // 4].reshape(-1, value.row_bytes // 4)
             outputs[value.name] = rows[:, : self._graph.named[value.name].width].copy()
-        memory = rows = np.empty(0, np.float32)  # The mapping cannot end while arrays view it.
+        del memory, rows  # The mapping cannot end while arrays view it.
         results.unmap()
         self._room = room
         if faulted:
