@@ -1,11 +1,16 @@
 """The paths of the CUDA kernels that the conformance suite's shapes do not reach. Needs a GPU."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
+
+if sys.platform == "darwin":
+    pytest.skip("there is no CUDA for macOS", allow_module_level=True)
+
 from support.backends import backend_for, model_on, numpy_model
 
 import qdiff

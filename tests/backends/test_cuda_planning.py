@@ -8,6 +8,10 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+
+if sys.platform == "darwin":
+    pytest.skip("there is no CUDA for macOS", allow_module_level=True)
+
 from support.backends import model_on
 
 from qdiff.backends.cuda import CudaBackend, compiler, device

@@ -22,6 +22,9 @@ OLDEST_CAPABILITY = 75
 OVERLAP_CAPABILITY, OVERLAP_DRIVER = 90, 12030  # For overlapping launches inside a CUDA graph.
 FIRST_DRIVERS = {12: 525, 13: 580}  # By CUDA's major version.
 DEFAULT_SHARED_BYTES = 32 << 10  # Kernels that want more dynamic shared memory must say so.
+# Kernels that overlap share one split between shared memory and L1, which holds the loads in
+# flight. Left to the driver, a small kernel's split starves the products that follow it.
+OVERLAP_SHARED_PERCENT = 14
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Device:
         self._stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._release_with(self, cu.cuStreamDestroy, self._stream)
         self._modules: dict[Source, Any] = {}
-        self._functions: dict[tuple[Source, str], Any] = {}
+        self._functions: dict[tuple[Source, str, bool], Any] = {}
 
     def activate(self) -> None:
         """Make this the calling thread's device."""
@@ -124,6 +127,7 @@ class Device:
     def launch(self, launches: Sequence[Launch], overlap: bool = False) -> None:
         """With `overlap`, each kernel may start before the one before it ends, and waits itself."""
         self.load(launch.source for launch in launches)
+        overlap = overlap and self.overlaps
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -132,13 +136,12 @@ class Device:
         for index, launch in enumerate(launches):
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared_bytes
-            if index == 1 and overlap and self.overlaps:
+            if index == 1 and overlap:
                 config.attrs, config.numAttrs = [early], 1
             values = [ctypes.c_char_p(_as_bytes(argument)) for argument in launch.arguments]
             pointers = (ctypes.c_char_p * len(values))(*values)
-            _call(
-                cu.cuLaunchKernelEx, config, self._function(launch), ctypes.addressof(pointers), 0
-            )
+            function = self._function(launch, overlap)
+            _call(cu.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
 
     def record(self, queue: Callable[[], None]) -> Callable[[], None]:
         """Capture the work that `queue` queues as a CUDA graph, which the result launches."""
@@ -157,14 +160,15 @@ class Device:
 
         return self._release_with(replay, cu.cuGraphExecDestroy, executable)
 
-    def _function(self, launch: Launch) -> Any:
-        key = launch.source, launch.kernel
+    def _function(self, launch: Launch, overlap: bool) -> Any:
+        key = launch.source, launch.kernel, overlap
         if key not in self._functions:
             module = self._modules[launch.source]
             function = _call(cu.cuModuleGetFunction, module, launch.kernel.encode())
             if launch.shared_bytes > DEFAULT_SHARED_BYTES:
-                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _call(cu.cuFuncSetAttribute, function, limit, launch.shared_bytes)
+                _set(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", launch.shared_bytes)
+            if overlap:
+                _set(function, "PREFERRED_SHARED_MEMORY_CARVEOUT", OVERLAP_SHARED_PERCENT)
             self._functions[key] = function
         return self._functions[key]
 
@@ -183,6 +187,11 @@ def _release(context: Any, release: Callable[[Any], Any], handle: Any) -> None:
     cu.cuCtxPushCurrent(context)
     release(handle)
     cu.cuCtxPopCurrent()
+
+
+def _set(function: Any, name: str, value: int) -> None:
+    attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+    _call(cu.cuFuncSetAttribute, function, attribute, value)
 
 
 def _as_bytes(argument: int | float | bytes) -> bytes:

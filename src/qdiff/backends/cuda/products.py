@@ -15,7 +15,7 @@ from qdiff.engine.weights import WIDE
 from qdiff.files.formats import Format
 from qdiff.numerics.exact import BLOCK, CHUNK
 
-FEW_TOKENS = 6  # Up to here, each token reads the weights by itself.
+FEW_TOKENS = 4  # Up to here, each token reads the weights by itself.
 OCTET_BYTES = 640  # Eight rounded blocks of activations.
 NO_MATRIX = struct.pack("<3Q2I", 0, 0, 0, 0, 2**32 - 1)
 
@@ -30,9 +30,7 @@ class Tiling:
     n: int
     stage: int
     resident: int  # Thread blocks that share a processor.
-    unrolled: int = 4
-    parked: int = 0
-    convert: int = 1
+    unrolled: int  # Of a stage's blocks.
 
     @property
     def rows(self) -> int:
@@ -43,25 +41,30 @@ class Tiling:
         return 8 * self.n * self.warps_n
 
     def shared_bytes(self, formats: Sequence[Format]) -> int:
-        return self.stage_bytes(formats) + self.parked * 4 * self.rows * self.tokens
-
-    def stage_bytes(self, formats: Sequence[Format]) -> int:
         parts = 2 if WIDE in formats else 1
         return 2 * self.stage * (self.tokens // 8 * OCTET_BYTES + parts * self.rows * 48)
 
 
-# The most efficient first. The last fits the 64 KB of compute capability 7.5 in every format.
-TILINGS = (Tiling(2, 2, 2, 4, 4, 3), Tiling(2, 2, 2, 2, 2, 3), Tiling(2, 2, 1, 1, 8, 4, 8))
-MOST_TILE_TOKENS = 128
+TILINGS = (
+    Tiling(warps_m=1, warps_n=4, m=4, n=4, stage=4, resident=2, unrolled=1),
+    Tiling(warps_m=2, warps_n=2, m=2, n=4, stage=4, resident=3, unrolled=4),
+    # The only one that fits float weights into the 64 KB of compute capability 7.5.
+    Tiling(warps_m=2, warps_n=2, m=2, n=2, stage=2, resident=3, unrolled=2),
+    Tiling(warps_m=2, warps_n=2, m=1, n=2, stage=8, resident=3, unrolled=8),
+    Tiling(warps_m=2, warps_n=2, m=1, n=1, stage=8, resident=3, unrolled=8),
+)
+MOST_TILE_TOKENS = max(tiling.tokens for tiling in TILINGS)
 
 
 def choose_tiling(device: Device, formats: Sequence[Format], rows: int, tokens: int) -> Tiling:
-    """The tiling that leaves the busiest processor the least work."""
+    """The tiling whose waves of thread blocks end soonest. A part of a wave counts as a whole."""
 
-    def cost(tiling: Tiling) -> float:
+    def cost(tiling: Tiling) -> int:
+        resident = min(tiling.resident, device.shared_bytes // tiling.shared_bytes(formats))
         blocks = covering(rows, tiling.rows) * covering(tokens, tiling.tokens)
         # Unpacking and loading a tile's edges cost about as much as 16 more rows and tokens.
-        return covering(blocks, device.processors) * (tiling.rows + 16) * (tiling.tokens + 16)
+        work = (tiling.rows + 16) * (tiling.tokens + 16)
+        return covering(blocks, resident * device.processors) * resident * work
 
     return min((t for t in TILINGS if t.shared_bytes(formats) <= device.shared_bytes), key=cost)
 
@@ -107,13 +110,12 @@ def _matmul(frame: Frame, task: Products, chunks: int) -> list[Launch]:
     tiling = choose_tiling(frame.device, formats, sum(n.width for n in task.matmuls), tokens)
     across = covering(tokens, tiling.tokens)
 
-    source = Source.of("quantize.cu", WARPS=8, **_row_macros(task))
+    source = Source.of("quantize.cu", **_row_macros(task))
     stride, x = across * tiling.tokens // 8, frame.address(task.x.name)
     rounding = frame.scratch, stride, x, frame.norm(task.norm), frame.failed
     quantize = Launch(source, "quantize", (tokens,), 256, rounding)
 
     shape = {name.upper(): value for name, value in vars(tiling).items()}
-    shape["PARKED"] = tiling.parked * tiling.stage_bytes(formats)
     source = Source.of("matmul.cu", **shape, **_product_macros(task))
     matrices, down = _matrices(frame, task, tiling.rows)
     arguments = matrices, frame.scratch, tokens, chunks, frame.address(task.residual)

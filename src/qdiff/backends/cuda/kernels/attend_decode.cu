@@ -17,7 +17,7 @@ DEVICE Partial* partials_of(Place place) { return place.part<Partial>(0); }
 template <int K>
 DEVICE float2 wide_dots(const uint4 (&a)[K], const uint4 (&b)[K]) {
   int by_high[4] = {}, by_low[4] = {};
-  UNROLL for (int k = 0; k < K; k++) {
+  UNROLL (k, K) {
     const uint4 rows = {a[k].x, a[k].z, a[k].y, a[k].w};
     mma32(by_high, rows, b[k].x, b[k].y);
     mma32(by_low, rows, b[k].z, b[k].w);
@@ -57,7 +57,7 @@ KERNEL(32 * WARPS) attend_tiles(Attention a) {
   }
   __syncthreads();
   uint4 query[STEPS];
-  UNROLL for (int k = 0; k < STEPS; k++) query[k] = queries[min(g, heads - 1)].codes[k][t];
+  UNROLL (k, STEPS) query[k] = queries[min(g, heads - 1)].codes[k][t];
 
   for (int index = newest - blockIdx.y; index >= int(oldest); index -= gridDim.y) {
     const Tile& tile = tiles[u64(index) * a.kv_heads];
@@ -65,10 +65,10 @@ KERNEL(32 * WARPS) attend_tiles(Attention a) {
       prefetch(&tile - gridDim.y * a.kv_heads, sizeof(Tile));
     constexpr int RUNS = (HEAD_SIZE / 8 + WARPS - 1) / WARPS;
     uint4 keys[STEPS], values[RUNS][2];
-    UNROLL for (int k = 0; k < STEPS; k++) keys[k] = tile.keys[k][8 * warp() + g][t];
+    UNROLL (k, STEPS) keys[k] = tile.keys[k][8 * warp() + g][t];
     const float2 scales[2] = {tile.scales[2 * lane()], tile.scales[2 * lane() + 1]};
-    UNROLL for (int i = 0; i < RUNS; i++) UNROLL for (int k = 0; k < 2; k++)
-      values[i][k] = tile.values[k][(8 * (warp() + WARPS * i) + g) % HEAD_SIZE][t];
+    UNROLL (i, RUNS)
+      UNROLL (k, 2) values[i][k] = tile.values[k][(8 * (warp() + WARPS * i) + g) % HEAD_SIZE][t];
     dots[g][4 * warp() + t] = wide_dots(query, keys);
     __syncthreads();
 
@@ -83,14 +83,13 @@ KERNEL(32 * WARPS) attend_tiles(Attention a) {
           codes, scores, false, true,
           [&](int i) { return a.sees(place.position, 64 * index + 2 * lane() + i); },
           [&](int i) { return scales[i].y; }, a.failed);
-      UNROLL for (int i = 0; i < 2; i++)
-        store_code(weights[warp()][g / 4][t], g % 4 * 2 + i, codes[i]);
+      UNROLL (i, 2) store_code(weights[warp()][g / 4][t], g % 4 * 2 + i, codes[i]);
       if (lane() == 0) results[warp()].softmax = {softmax.peak, softmax.mass, softmax.scale, 0};
     }
     __syncthreads();
 
     const uint4 weight[2] = {weights[min(g, heads - 1)][0][t], weights[min(g, heads - 1)][1][t]};
-    UNROLL for (int i = 0; i < RUNS; i++) {
+    UNROLL (i, RUNS) {
       const u32 element = 8 * (warp() + WARPS * i) + 2 * t;
       const float2 mix = wide_dots(weight, values[i]);
       if (g < heads && element < HEAD_SIZE) *(float2*)&results[g].mix[element] = mix;
@@ -119,7 +118,8 @@ KERNEL(HEAD_SIZE) join_tiles(Attention a) {
     }
     await_copies();
     __syncthreads();
-    _Pragma("unroll 8") for (u32 i = 0; i < count; i++) {
+#pragma unroll 8
+    for (u32 i = 0; i < count; i++) {
       const float4 softmax = batch[i].softmax;
       running.join({softmax.x, softmax.y, softmax.z});
       mix = running.mixed(mix, batch[i].mix[threadIdx.x]);

@@ -21,15 +21,15 @@ KERNEL(128) store_heads(Attention a, Query* queries) {
 template <int K>
 DEVICE void wide_dots(int (&sums)[4], const uint4 (&high)[K], const uint4 (&low)[K],
                       const uint4 (&b)[K]) {
-  UNROLL for (int i = 0; i < 4; i++) sums[i] = 0;
-  UNROLL for (int k = 0; k < K; k++) mma32(sums, high[k], b[k].x, b[k].y);
-  UNROLL for (int i = 0; i < 4; i++) sums[i] = u32(sums[i]) << 8;
-  UNROLL for (int k = 0; k < K; k++) {
+  UNROLL (i, 4) sums[i] = 0;
+  UNROLL (k, K) mma32(sums, high[k], b[k].x, b[k].y);
+  UNROLL (i, 4) sums[i] = u32(sums[i]) << 8;
+  UNROLL (k, K) {
     mma32(sums, high[k], b[k].z, b[k].w);
     mma32(sums, low[k], b[k].x, b[k].y);
   }
-  UNROLL for (int i = 0; i < 4; i++) sums[i] = u32(sums[i]) << 8;
-  UNROLL for (int k = 0; k < K; k++) mma32(sums, low[k], b[k].z, b[k].w);
+  UNROLL (i, 4) sums[i] = u32(sums[i]) << 8;
+  UNROLL (k, K) mma32(sums, low[k], b[k].z, b[k].w);
 }
 
 // A warp takes 16 tokens of one head through their tiles. The warps of a thread block are
@@ -45,14 +45,14 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
 
   const Query* query[2];
   u32 position[2];
-  UNROLL for (u32 r = 0; r < 2; r++) {
+  UNROLL (r, 2) {
     const u32 offset = min(g + 8 * r, tokens - 1 - first);
     query[r] = queries + head * step_tokens + first_token + first + offset;
     position[r] = place.position + offset;
   }
   // The queries wait in shared memory, which leaves their registers to the softmax and the mix.
   __shared__ uint4 operands[STEPS][2][128];
-  UNROLL for (int k = 0; k < STEPS; k++) {
+  UNROLL (k, STEPS) {
     const uint4 upper = query[0]->codes[k][t], lower = query[1]->codes[k][t];
     operands[k][0][threadIdx.x] = {upper.x, lower.x, upper.y, lower.y};
     operands[k][1][threadIdx.x] = {upper.z, lower.z, upper.w, lower.w};
@@ -66,21 +66,21 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
   for (u32 index = a.oldest_seen(place.position) / 64; index <= last_position / 64; index++) {
     const Tile& tile = tiles[u64(index) * a.kv_heads];
     uint4 high[STEPS], low[STEPS];
-    UNROLL for (int k = 0; k < STEPS; k++) {
+    UNROLL (k, STEPS) {
       high[k] = operands[k][0][threadIdx.x];
       low[k] = operands[k][1][threadIdx.x];
     }
     // Slot i of a row is the key `key(i)`.
     const auto key = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
     float scores[2][16], value_scales[16];
-    UNROLL for (int j = 0; j < 8; j++) {
+    UNROLL (j, 8) {
       uint4 keys[STEPS];
-      UNROLL for (int k = 0; k < STEPS; k++) keys[k] = tile.keys[k][8 * j + g][t];
+      UNROLL (k, STEPS) keys[k] = tile.keys[k][8 * j + g][t];
       int dots[4];
       wide_dots(dots, high, low, keys);
       const float4 scales = ((const float4*)tile.scales)[4 * j + t];
       value_scales[2 * j] = scales.y, value_scales[2 * j + 1] = scales.w;
-      UNROLL for (int r = 0; r < 2; r++) {
+      UNROLL (r, 2) {
         scores[r][2 * j] = float(dots[2 * r]) * (query_scale[r] * scales.x);
         scores[r][2 * j + 1] = float(dots[2 * r + 1]) * (query_scale[r] * scales.z);
       }
@@ -88,7 +88,7 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
 
     const bool sees_all = 64 * index + 63 <= place.position && a.sees(last_position, 64 * index);
     u32 codes[2][16];
-    UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL (r, 2) {
       const bool sees_any = a.oldest_seen(position[r]) / 64 <= index && index <= position[r] / 64;
       Softmax softmax;
       softmax.weigh<4>(
@@ -99,7 +99,7 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
     }
 
     uint4 weights_high[2], weights_low[2];
-    UNROLL for (int k = 0; k < 2; k++) {
+    UNROLL (k, 2) {
       const auto four = [&](int r, int first) {
         const u32* from = codes[r] + 8 * k + first;
         return Bytes(from[0], from[1], from[2], from[3]);
@@ -108,20 +108,19 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
       weights_high[k] = {x.high, y.high, z.high, w.high};
       weights_low[k] = {x.low, y.low, z.low, w.low};
     }
-    UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++) {
+    UNROLL (n, HEAD_SIZE / 8) {
       const uint4 values[2] = {tile.values[0][8 * n + g][t], tile.values[1][8 * n + g][t]};
       int dots[4];
       wide_dots(dots, weights_high, weights_low, values);
-      UNROLL for (int i = 0; i < 4; i++)
-        mix[n][i] = running[i / 2].mixed(mix[n][i], float(dots[i]));
+      UNROLL (i, 4) mix[n][i] = running[i / 2].mixed(mix[n][i], float(dots[i]));
     }
   }
 
-  UNROLL for (u32 r = 0; r < 2; r++) {
+  UNROLL (r, 2) {
     const u32 token = first + g + 8 * r;
     if (token >= tokens) break;
     float2* out = (float2*)(a.out + (u64(first_token + token) * a.heads + head) * HEAD_SIZE);
-    UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++)
+    UNROLL (n, HEAD_SIZE / 8)
       out[4 * n + t] = {running[r].result(mix[n][2 * r]), running[r].result(mix[n][2 * r + 1])};
   }
 }

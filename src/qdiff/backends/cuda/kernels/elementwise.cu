@@ -7,8 +7,9 @@ DEVICE void fill(float* out, u32 count, Value value) {
   await_previous_kernel();
   float values[4];
   const u32 first = 1024 * blockIdx.x + threadIdx.x;
-  UNROLL for (u32 i = 0; i < 4; i++) values[i] = value(min(first + 256 * i, count - 1));
-  UNROLL for (u32 i = 0; i < 4; i++) if (first + 256 * i < count) out[first + 256 * i] = values[i];
+  UNROLL (i, 4) values[i] = value(min(first + 256 * i, count - 1));
+  UNROLL (i, 4)
+    if (first + 256 * i < count) out[first + 256 * i] = values[i];
 }
 
 KERNEL(256) copy(float* out, u32 count, const float* x) {

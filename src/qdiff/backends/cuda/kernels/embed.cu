@@ -9,8 +9,9 @@ KERNEL(256) embed(float* out, const u8* tiles, u32 rows, u32 columns, float scal
   const u8* tile = tiles + (u64(blockIdx.y) * gridDim.x + blockIdx.x) * FORMAT::TILE_BYTES;
   float values[32];
   decode(FORMAT{}, {tile, lane()}, warp(), values);
-  UNROLL for (int i = 0; i < 32; i++) values[i] = flush(flush(values[i]) * scale);
+  UNROLL (i, 32) values[i] = flush(flush(values[i]) * scale);
   float4* to = (float4*)(out + u64(row) * columns + column);
-  UNROLL for (int i = 0; i < 32; i += 4)
+#pragma unroll
+  for (int i = 0; i < 32; i += 4)
     to[i / 4] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
 }

@@ -29,13 +29,13 @@ DEVICE Tile& tile_of(const Attention& a, Place place, u32 index, u32 kv_head) {
 
 DEVICE float head_squares(const float (&x)[STEPS]) {
   float sums[8] = {};
-  UNROLL for (int i = 0; i < STEPS; i++) sums[i] = x[i] * x[i];
+  UNROLL (i, STEPS) sums[i] = x[i] * x[i];
   return fold_squares(sums);
 }
 
 DEVICE float head_magnitude(const float (&x)[STEPS]) {
   u32 largest = 0;
-  UNROLL for (int i = 0; i < STEPS; i++) largest = max(largest, magnitude(x[i]));
+  UNROLL (i, STEPS) largest = max(largest, magnitude(x[i]));
   return __uint_as_float(max_over<32>(largest));
 }
 
@@ -47,28 +47,26 @@ DEVICE float round_head(const Attention& a, const Heads& heads, u32 token, u32 h
   const float* weight = heads.norm.weight;
   float x[STEPS], factor = 1;
   if (weight) {
-    UNROLL for (int i = 0; i < STEPS; i++) x[i] = from[32 * i + lane()];
+    UNROLL (i, STEPS) x[i] = from[32 * i + lane()];
     factor = heads.norm.factor(head_squares(x), HEAD_SIZE, a.failed);
   }
   const auto value = [&](int i) { return weight ? flush(from[i] * factor * weight[i]) : from[i]; };
   if (heads.angles) {
     const float* angles = heads.angles + token * HEAD_SIZE;
-    UNROLL for (int i = 0; i < STEPS; i++)
-      x[i] = rotate(value, 32 * i + lane(), HEAD_SIZE, PAIRING, angles);
+    UNROLL (i, STEPS) x[i] = rotate(value, 32 * i + lane(), HEAD_SIZE, PAIRING, angles);
   } else {
-    UNROLL for (int i = 0; i < STEPS; i++) x[i] = value(32 * i + lane());
+    UNROLL (i, STEPS) x[i] = value(32 * i + lane());
   }
   const float largest = head_magnitude(x), length = sqrtf(head_squares(x));
   require_finite(length, a.failed);
   const Rounding rounding(fmaxf(largest, length * (91.0f / 128)));
-  UNROLL for (int i = 0; i < STEPS; i++)
-    store_code(row(i)[lane() / 8], lane() % 8, rounding.biased(x[i]));
+  UNROLL (i, STEPS) store_code(row(i)[lane() / 8], lane() % 8, rounding.biased(x[i]));
   return rounding.scale;
 }
 
 DEVICE void round_query(const Attention& a, u32 token, u32 head, Query& to) {
-  const float scale = round_head(a, a.queries, token, head, a.heads,
-                                 [&](int step) { return to.codes[step]; });
+  const float scale =
+      round_head(a, a.queries, token, head, a.heads, [&](int step) { return to.codes[step]; });
   if (lane() == 0) to.scale = scale * (a.scale * LOG2_E);
 }
 
@@ -81,11 +79,11 @@ DEVICE void store_key(const Attention& a, u32 token, u32 kv_head, Tile& tile, u3
 DEVICE void store_value(const Attention& a, u32 token, u32 kv_head, Tile& tile, u32 key) {
   const float* from = a.values + (u64(token) * a.kv_heads + kv_head) * HEAD_SIZE;
   float x[STEPS];
-  UNROLL for (int i = 0; i < STEPS; i++) x[i] = from[32 * i + lane()];
+  UNROLL (i, STEPS) x[i] = from[32 * i + lane()];
   const float bound = head_magnitude(x);
   require_finite(bound, a.failed);
   const Rounding rounding(bound);
-  UNROLL for (int i = 0; i < STEPS; i++) {
+  UNROLL (i, STEPS) {
     uint4& eight = tile.values[key / 32][32 * i + lane()][key % 8 / 2];
     store_code(eight, key % 32 / 8 * 2 + key % 2, rounding.biased(x[i]));
   }
@@ -100,29 +98,33 @@ struct Softmax {
   template <int LANES, int COUNT, class Seen, class Scale>
   DEVICE void weigh(u32 (&codes)[COUNT], float (&scores)[COUNT], bool sees_all, bool sees_any,
                     Seen seen, Scale value_scale, int* failed) {
-    if (!sees_all) UNROLL for (int i = 0; i < COUNT; i++) if (!seen(i)) scores[i] = -infinity();
+    if (!sees_all)
+      UNROLL (i, COUNT)
+        if (!seen(i)) scores[i] = -infinity();
     float highest = -infinity(), weights[COUNT], top = 0;
-    UNROLL for (int i = 0; i < COUNT; i++) highest = fmaxf(highest, scores[i]);
+    UNROLL (i, COUNT) highest = fmaxf(highest, scores[i]);
     peak = ceilf(max_over<LANES>(highest));
     if (sees_any) require_finite(peak, failed);
 
     // A hidden key's odds are 2^-64, which add nothing to the mass.
     int units = 0, trial = 0;
-    UNROLL for (int i = 0; i < COUNT; i++) {
+    UNROLL (i, COUNT) {
       const float odds = exp2_in_range(fmaxf(scores[i] - peak, -64.0f));
       units += __float2int_rn(odds * 0x1p24f);
       weights[i] = odds * value_scale(i);
     }
-    if (!sees_all) UNROLL for (int i = 0; i < COUNT; i++) if (!seen(i)) weights[i] = 0;
-    UNROLL for (int i = 0; i < COUNT; i++) top = fmaxf(top, weights[i]);
+    if (!sees_all)
+      UNROLL (i, COUNT)
+        if (!seen(i)) weights[i] = 0;
+    UNROLL (i, COUNT) top = fmaxf(top, weights[i]);
     mass = float(sum_over<LANES>(units)) * 0x1p-24f;
     top = max_over<LANES>(top);
 
     const Rounding first(top, WEIGHT_FLOOR);
-    UNROLL for (int i = 0; i < COUNT; i++) trial += Rounding::code(first.biased(weights[i]));
+    UNROLL (i, COUNT) trial += Rounding::code(first.biased(weights[i]));
     const float spread = fmaxf(1.0f, float(sum_over<LANES>(trial)) * 0x1p-16f);
     const Rounding second(top * spread, WEIGHT_FLOOR);
-    UNROLL for (int i = 0; i < COUNT; i++) codes[i] = second.biased(weights[i]);
+    UNROLL (i, COUNT) codes[i] = second.biased(weights[i]);
     scale = second.scale;
   }
 };

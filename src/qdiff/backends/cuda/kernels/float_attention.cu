@@ -8,9 +8,7 @@ struct Entry {
 };
 
 // [positions, kv_heads]
-DEVICE Entry* entries_of(const Attention& a, Place place) {
-  return place.part<Entry>(1 + a.layer);
-}
+DEVICE Entry* entries_of(const Attention& a, Place place) { return place.part<Entry>(1 + a.layer); }
 
 // The grid is (key/value heads, tokens).
 KERNEL(HEAD_SIZE) store_floats(Attention a) {
@@ -33,26 +31,25 @@ KERNEL(32 * WARPS) attend_floats(Attention a) {
   const u64 first = (u64(blockIdx.y) * a.heads + blockIdx.x) * HEAD_SIZE;
 
   float query[STEPS], mix[STEPS] = {}, peak = -infinity(), mass = 0;
-  UNROLL for (int i = 0; i < STEPS; i++) query[i] = a.queries.values[first + 32 * i + lane()];
-  _Pragma("unroll 4")
+  UNROLL (i, STEPS) query[i] = a.queries.values[first + 32 * i + lane()];
+#pragma unroll 4
   for (u32 key = a.oldest_seen(place.position) + warp(); key <= place.position; key += WARPS) {
     const Entry& entry = entries[u64(key) * a.kv_heads];
     float dot = 0;
-    UNROLL for (int i = 0; i < STEPS; i++) dot = fmaf(query[i], entry.key[32 * i + lane()], dot);
+    UNROLL (i, STEPS) dot = fmaf(query[i], entry.key[32 * i + lane()], dot);
     const float score = sum_over<32>(dot) * a.scale, new_peak = fmaxf(peak, score);
     const float fade = expf(peak - new_peak), odds = expf(score - new_peak);
     peak = new_peak, mass = fmaf(mass, fade, odds);
-    UNROLL for (int i = 0; i < STEPS; i++)
-      mix[i] = fmaf(mix[i], fade, odds * entry.value[32 * i + lane()]);
+    UNROLL (i, STEPS) mix[i] = fmaf(mix[i], fade, odds * entry.value[32 * i + lane()]);
   }
   if (lane() == 0) peaks[warp()] = peak, masses[warp()] = mass;
-  UNROLL for (int i = 0; i < STEPS; i++) mixes[warp()][32 * i + lane()] = mix[i];
+  UNROLL (i, STEPS) mixes[warp()][32 * i + lane()] = mix[i];
   __syncthreads();
 
   if (threadIdx.x >= HEAD_SIZE) return;
   float total_mass = 0, total_mix = 0;
-  UNROLL for (u32 i = 0; i < WARPS; i++) peak = fmaxf(peak, peaks[i]);
-  UNROLL for (u32 i = 0; i < WARPS; i++) {
+  UNROLL (i, WARPS) peak = fmaxf(peak, peaks[i]);
+  UNROLL (i, WARPS) {
     const float fade = expf(peaks[i] - peak);
     total_mass = fmaf(masses[i], fade, total_mass);
     total_mix = fmaf(mixes[i][threadIdx.x], fade, total_mix);

@@ -16,10 +16,11 @@ KERNEL(32 * WARPS) float_matmul(Matrix matrix, const float* x, u32 tokens, u32 c
   for (u32 block = warp(); block < columns / 32; block += WARPS) {
     float weights[32];
     decode(FORMAT{}, {tiles + block / 8 * FORMAT::TILE_BYTES, lane()}, block % 8, weights);
-    UNROLL for (u32 i = 0; i < TOKENS; i++) {
+    UNROLL (i, TOKENS) {
       const float* from = x + u64(min(first_token + i, tokens - 1)) * columns + 32 * block;
       float sum = 0;
-      UNROLL for (int j = 0; j < 32; j += 4) {
+#pragma unroll
+      for (int j = 0; j < 32; j += 4) {
         const float4 four = *(const float4*)(from + j);
         sum = fmaf(weights[j + 1], four.y, fmaf(weights[j], four.x, sum));
         sum = fmaf(weights[j + 3], four.w, fmaf(weights[j + 2], four.z, sum));
@@ -27,13 +28,13 @@ KERNEL(32 * WARPS) float_matmul(Matrix matrix, const float* x, u32 tokens, u32 c
       sums[i] += sum;
     }
   }
-  UNROLL for (u32 i = 0; i < TOKENS; i++) warp_sums[i][warp()][lane()] = sums[i];
+  UNROLL (i, TOKENS) warp_sums[i][warp()][lane()] = sums[i];
   __syncthreads();
 
   static_assert(TOKENS <= WARPS, "each warp ends one token");
   const u32 token = first_token + warp();
   if (warp() >= TOKENS || token >= tokens || row >= matrix.rows) return;
   float total = 0;
-  UNROLL for (u32 i = 0; i < WARPS; i++) total += warp_sums[warp()][i][lane()];
+  UNROLL (i, WARPS) total += warp_sums[warp()][i][lane()];
   matrix.out[u64(token) * matrix.rows + row] = total + matrix.bias_of(row);
 }

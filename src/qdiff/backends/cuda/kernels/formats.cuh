@@ -61,7 +61,7 @@ DEVICE u32 iq4_levels(u32 nibbles) {
 template <class Code>
 DEVICE Block block(Code code, float scale, float minimum = 0) {
   Block result;
-  UNROLL for (u32 i = 0; i < 8; i++) result.codes[i] = code(i);
+  UNROLL (i, 8) result.codes[i] = code(i);
   result.scale[0] = result.scale[1] = scale;
   result.minimum[0] = result.minimum[1] = minimum;
   return result;
@@ -80,7 +80,9 @@ struct Format {
 
 struct Q8_0 : Format<272> {
   FETCH { return {c.quad(16), {c.quad(2 * b), c.quad(2 * b + 1)}}; }
-  UNPACK { return block([&](u32 i) { return word(p.low, i); }, half_to_float(pair(p.head, b))); }
+  UNPACK {
+    return block([&](u32 i) { return word(p.low, i); }, half_to_float(pair(p.head, b)));
+  }
 };
 
 // Float weights under `exact`: a block of high bytes, then a block of low bytes.
@@ -141,7 +143,7 @@ struct Q2_K : Format<84, 2, true> {
   FETCH { return {c.quad(0), {c.quad(1 + b / 4 * 2), c.quad(2 + b / 4 * 2)}, {}, {c.tail(5, 0)}}; }
   UNPACK {
     Block result = block([&](u32 i) { return fields<2>(word(p.low, i), b % 4 * 2); }, 0);
-    UNROLL for (u32 group = 0; group < 2; group++) {
+    UNROLL (group, 2) {
       const u32 both = byte(p.head, 2 * b + group);
       result.scale[group] = half_to_float(p.extra[0]) * float(both & 15);
       result.minimum[group] = half_to_float(p.extra[0] >> 16) * float(both >> 4);
@@ -159,7 +161,7 @@ struct Q3_K : Format<110, 2> {
       return minus(fields<2>(word(p.low, i), b % 4 * 2) | fields<1>(word(p.high, i), b) << 2, 4);
     };
     Block result = block(code, 0);
-    UNROLL for (u32 group = 0; group < 2; group++) {
+    UNROLL (group, 2) {
       const u32 j = 2 * b + group, low = byte(p.head, j % 8) >> j / 8 * 4 & 15;
       const u32 high = byte(p.head, 8 + j % 4) >> j / 4 * 2 & 3;
       result.scale[group] = half_to_float(p.head.w) * float(int(low | high << 4) - 32);
@@ -172,7 +174,8 @@ struct Q3_K : Format<110, 2> {
 template <class Code>
 DEVICE Block six_bit_scales(Code code, uint4 head, u32 b) {
   const auto field = [&](u32 tops, u32 shift) {
-    const u32 four = b < 4 ? fields<6>(tops, 0) : fields<4>(head.w, shift) | fields<2>(tops, 6) << 4;
+    const u32 four =
+        b < 4 ? fields<6>(tops, 0) : fields<4>(head.w, shift) | fields<2>(tops, 6) << 4;
     return float(four >> b % 4 * 8 & 0xff);
   };
   return block(code, half_to_float(head.x) * field(head.y, 0),
@@ -201,7 +204,9 @@ struct Q5_K : Format<176, 1, true> {
 struct Q6_K : Format<210, 2> {
   FETCH {
     const u32 low = b / 4 * 4 + b % 2 * 2, high = 8 + b / 4 * 2;
-    return {c.quad(12), {c.quad(low), c.quad(low + 1)}, {c.quad(high), c.quad(high + 1)},
+    return {c.quad(12),
+            {c.quad(low), c.quad(low + 1)},
+            {c.quad(high), c.quad(high + 1)},
             {c.tail(13, 0)}};
   }
   UNPACK {
@@ -210,7 +215,7 @@ struct Q6_K : Format<210, 2> {
       return minus(low | fields<2>(word(p.high, i), b % 4 * 2) << 4, 32);
     };
     Block result = block(code, 0);
-    UNROLL for (u32 group = 0; group < 2; group++) {
+    UNROLL (group, 2) {
       const signed char scale = byte(p.head, 2 * b + group);
       result.scale[group] = half_to_float(p.extra[0]) * float(scale);
     }
@@ -236,23 +241,20 @@ struct BF16 : Format<512> {};
 template <class F>
 DEVICE void decode(F, Chunk chunk, u32 b, float (&weights)[32]) {
   const Block block = F::unpack(F::fetch(chunk, b), b);
-  UNROLL for (int i = 0; i < 32; i++) {
+  UNROLL (i, 32) {
     weights[i] = block.scale[i / 16] * float((signed char)(block.codes[i / 4] >> i % 4 * 8));
     if (F::MINIMUMS) weights[i] -= block.minimum[i / 16];
   }
 }
 
 DEVICE void decode(F32, Chunk chunk, u32 b, float (&weights)[32]) {
-  UNROLL for (int i = 0; i < 32; i++)
-    weights[i] = __uint_as_float(word(chunk.quad(8 * b + i / 4), i % 4));
+  UNROLL (i, 32) weights[i] = __uint_as_float(word(chunk.quad(8 * b + i / 4), i % 4));
 }
 
 DEVICE void decode(F16, Chunk chunk, u32 b, float (&weights)[32]) {
-  UNROLL for (int i = 0; i < 32; i++)
-    weights[i] = half_to_float(pair(chunk.quad(4 * b + i / 8), i % 8));
+  UNROLL (i, 32) weights[i] = half_to_float(pair(chunk.quad(4 * b + i / 8), i % 8));
 }
 
 DEVICE void decode(BF16, Chunk chunk, u32 b, float (&weights)[32]) {
-  UNROLL for (int i = 0; i < 32; i++)
-    weights[i] = __uint_as_float(pair(chunk.quad(4 * b + i / 8), i % 8) << 16);
+  UNROLL (i, 32) weights[i] = __uint_as_float(pair(chunk.quad(4 * b + i / 8), i % 8) << 16);
 }

@@ -8,7 +8,8 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
-#define UNROLL _Pragma("unroll")
+// A loop that is always unrolled, so that the arrays it indexes stay in registers.
+#define UNROLL(i, count) _Pragma("unroll") for (int i = 0; i < int(count); i++)
 
 extern __shared__ uint4 dynamic_shared[];
 
@@ -83,7 +84,8 @@ DEVICE void mma16(int (&sums)[4], u32 upper, u32 lower, u32 b) {
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(upper), "r"(lower), "r"(b));
 #else
-  UNROLL for (int i = 0; i < 4; i += 2)
+#pragma unroll
+  for (int i = 0; i < 4; i += 2)
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
         : "+r"(sums[i]), "+r"(sums[i + 1])
         : "r"(i ? lower : upper), "r"(b));

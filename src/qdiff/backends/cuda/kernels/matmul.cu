@@ -7,8 +7,8 @@
 #include "products.cuh"
 
 constexpr u32 THREADS = 32 * WARPS_M * WARPS_N, ROWS = 16 * M * WARPS_M, OCTETS = N * WARPS_N;
-constexpr u32 STAGES = 8 / STAGE;  // In a chunk.
-constexpr int TURNS_UNROLLED = UNROLLED;
+constexpr u32 STAGES = 8 / STAGE;          // In a chunk.
+constexpr int BLOCKS_UNROLLED = UNROLLED;  // A pragma expands no macro.
 
 template <class F>
 struct Stage {
@@ -21,7 +21,7 @@ struct Stage {
 // One group's dot products for 16 rows x 8 tokens: `256 * high + low`, rounded once.
 template <class F>
 DEVICE void dot_products(float (&dots)[4], uint4 weights, uint4 x, int group) {
-  const auto add = [&](int (&sums)[4], u32 front, u32 back) {
+  const auto add = [&](int(&sums)[4], u32 front, u32 back) {
     if (F::GROUPS == 1)
       mma32(sums, weights, front, back);
     else if (group == 0)
@@ -29,46 +29,40 @@ DEVICE void dot_products(float (&dots)[4], uint4 weights, uint4 x, int group) {
     else
       mma16(sums, weights.z, weights.w, back);
   };
-  int sums[4] = {};
-  add(sums, x.x, x.y);
-#if CONVERT == 2
-  int low[4] = {};
+  int high[4] = {}, low[4] = {};
+  add(high, x.x, x.y);
   add(low, x.z, x.w);
-  UNROLL for (int i = 0; i < 4; i++) dots[i] = float(256 * sums[i] + low[i]);
-#else
-  UNROLL for (int i = 0; i < 4; i++) sums[i] *= 256;
-  add(sums, x.z, x.w);
-  UNROLL for (int i = 0; i < 4; i++) dots[i] = float(sums[i]);
-#endif
+  UNROLL (i, 4) dots[i] = float(256 * high[i] + low[i]);
 }
 
 template <class F>
 DEVICE void add_stage(float (&sums)[M][N][4], const Stage<F>& stage) {
   const u32 first_row = warp() % WARPS_M * 16 * M, first_octet = warp() / WARPS_M * N;
   const u32 g = lane() / 4, t = lane() % 4;
-#pragma unroll TURNS_UNROLLED
+#pragma unroll BLOCKS_UNROLLED
   for (u32 b = 0; b < stage.BLOCKS; b++) {
     uint4 x[N];
     float4 x_scales[N][2];
-    UNROLL for (int n = 0; n < N; n++) {
+    UNROLL (n, N) {
       const Octet& octet = stage.activations[b / F::PARTS][first_octet + n];
       x[n] = octet.codes[g][t];
-      UNROLL for (int i = 0; i < 2; i++) x_scales[n][i] = octet.scales[2 * t + i];
+      UNROLL (i, 2) x_scales[n][i] = octet.scales[2 * t + i];
     }
-    UNROLL for (int m = 0; m < M; m++) {
+    UNROLL (m, M) {
       const u32 row = first_row + 16 * m;
       const uint4 weights = load_operand(&stage.codes[b][lane() / 16][row + lane() % 16]);
       const float4 scales[2] = {stage.scales[b][row + g], stage.scales[b][row + g + 8]};
-      UNROLL for (int n = 0; n < N; n++) UNROLL for (int group = 0; group < F::GROUPS; group++) {
-        float dots[4];
-        dot_products<F>(dots, weights, x[n], group);
-        UNROLL for (int i = 0; i < 4; i++) {
-          const float4 of_row = scales[i / 2], of_token = x_scales[n][i % 2];
-          sums[m][n][i] += dots[i] * ((group ? of_row.z : of_row.x) * of_token.x);
-          if (F::MINIMUMS)
-            sums[m][n][i] -= (group ? of_row.w : of_row.y) * Octet::total<F>(of_token, group);
+      UNROLL (n, N)
+        UNROLL (group, F::GROUPS) {
+          float dots[4];
+          dot_products<F>(dots, weights, x[n], group);
+          UNROLL (i, 4) {
+            const float4 of_row = scales[i / 2], of_token = x_scales[n][i % 2];
+            sums[m][n][i] += dots[i] * ((group ? of_row.z : of_row.x) * of_token.x);
+            if (F::MINIMUMS)
+              sums[m][n][i] -= (group ? of_row.w : of_row.y) * Octet::total<F>(of_token, group);
+          }
         }
-      }
     }
   }
 }
@@ -96,18 +90,20 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32
   };
   const auto fetch = [&](u32 stage) {
     const Chunk chunk = {tiles + stage / STAGES * F::TILE_BYTES, source_row % 32};
-    UNROLL for (u32 i = 0; i < EACH; i++) packed[i] = F::fetch(chunk, block_in_chunk(stage, i));
+    UNROLL (i, EACH) packed[i] = F::fetch(chunk, block_in_chunk(stage, i));
     // Each block of activations is copied by its own threads.
     constexpr u32 QUADS = OCTETS * sizeof(Octet) / 16, COPIERS = THREADS / STAGE;
     const u32 b = threadIdx.x / COPIERS, first = threadIdx.x % COPIERS;
     const Octet* from = x + u64(stage * STAGE + b) * stride + blockIdx.x * OCTETS;
     uint4* to = (uint4*)buffers[stage % 2].activations[b];
-    UNROLL for (u32 i = 0; i < QUADS; i += COPIERS)
-      if (i + first < QUADS) copy_to_shared(to + first + i, (const uint4*)from + first + i);
+    UNROLL (i, (QUADS + COPIERS - 1) / COPIERS) {
+      const u32 at = first + i * COPIERS;
+      if (at < QUADS) copy_to_shared(to + at, (const uint4*)from + at);
+    }
   };
   const auto publish = [&](u32 stage) {
     Stage<F>& to = buffers[stage % 2];
-    UNROLL for (u32 i = 0; i < EACH; i++) {
+    UNROLL (i, EACH) {
       const Block w = F::unpack(packed[i], block_in_chunk(stage, i));
       to.codes[own_block + i][0][own_row] = {w.codes[0], w.codes[1], w.codes[2], w.codes[3]};
       to.codes[own_block + i][1][own_row] = {w.codes[4], w.codes[5], w.codes[6], w.codes[7]};
@@ -118,45 +114,44 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32
   };
 
   float totals[M][N][4] = {}, sums[M][N][4] = {};
-  float4* parked = (float4*)((u8*)dynamic_shared + PARKED) + threadIdx.x;
-  if (PARKED) UNROLL for (int i = 0; i < M * N; i++) parked[i * THREADS] = {0, 0, 0, 0};
   await_previous_kernel();
   fetch(0);
-  _Pragma("unroll 1") for (u32 stage = 0; stage < chunks * STAGES; stage++) {
+#pragma unroll 1
+  for (u32 stage = 0; stage < chunks * STAGES; stage++) {
     publish(stage);
     if (stage + 1 < chunks * STAGES) fetch(stage + 1);
     add_stage<F>(sums, buffers[stage % 2]);
     if (stage % STAGES != STAGES - 1) continue;
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) {
-      float(&sum)[4] = sums[m][n];
-      if (PARKED) {
-        float4& p = parked[(m * N + n) * THREADS];
-        p = {p.x + sum[0], p.y + sum[1], p.z + sum[2], p.w + sum[3]};
-      }
-      UNROLL for (int i = 0; i < 4; i++) totals[m][n][i] += sum[i], sum[i] = 0;
-    }
-  }
-  if (PARKED) UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) {
-    const float4 p = parked[(m * N + n) * THREADS];
-    totals[m][n][0] = p.x, totals[m][n][1] = p.y, totals[m][n][2] = p.z, totals[m][n][3] = p.w;
+    UNROLL (m, M)
+      UNROLL (n, N)
+        UNROLL (i, 4) {
+          totals[m][n][i] += sums[m][n][i];
+          sums[m][n][i] = 0;
+        }
   }
 
   const u32 lane_row = warp() % WARPS_M * 16 * M + lane() / 4;
   const u32 lane_token = 8 * (blockIdx.x * OCTETS + warp() / WARPS_M * N) + lane() % 4 * 2;
   const auto for_each_result = [&](auto act) {
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++)
-      UNROLL for (int i = 0; i < (GATED ? 2 : 4); i++) {
-        const u32 row = matrix_row(lane_row + 16 * m + i / 2 * 8);
-        const u32 token = lane_token + 8 * n + i % 2;
-        if (row < matrix.rows && token < tokens)
-          act(&totals[m][n][i], row, u64(token) * matrix.rows + row);
-      }
+    UNROLL (m, M)
+      UNROLL (n, N)
+        UNROLL (i, GATED ? 2 : 4) {
+          const u32 row = matrix_row(lane_row + 16 * m + i / 2 * 8);
+          const u32 token = lane_token + 8 * n + i % 2;
+          if (row < matrix.rows && token < tokens)
+            act(&totals[m][n][i], row, u64(token) * matrix.rows + row);
+        }
   };
   // All loads come before the first store, which they could not pass.
   if (matrix.bias) for_each_result([&](float* y, u32 row, u64) { *y += matrix.bias[row]; });
   if constexpr (GATED) {
     if (up.bias) for_each_result([&](float* y, u32 row, u64) { y[2] += up.bias[row]; });
-    for_each_result([&](float* y, u32, u64) { *y = activate(ACTIVATION, flush(*y)) * flush(y[2]); });
+    UNROLL (m, M)
+      UNROLL (n, N)
+        UNROLL (i, 2) {
+          float* y = &totals[m][n][i];
+          *y = activate(ACTIVATION, flush(*y)) * flush(y[2]);
+        }
   } else if (residual) {
     for_each_result([&](float* y, u32, u64 at) { *y = flush(*y) + residual[at]; });
   }

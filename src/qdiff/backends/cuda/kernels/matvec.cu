@@ -18,7 +18,7 @@ template <class F>
 DEVICE float add_block(float sum, const Block& weights, const Octet& x, u32 b) {
   const float4 scales = x.scales[b];
   int high[2] = {0, 0}, low[2] = {0, 0};
-  UNROLL for (int t = 0; t < 4; t++) {
+  UNROLL (t, 4) {
     const uint4 codes = x.codes[b][t];
     const int front = weights.codes[t], back = weights.codes[4 + t], last = F::GROUPS - 1;
     high[0] = __dp4a(front, int(codes.x), high[0]);
@@ -26,7 +26,7 @@ DEVICE float add_block(float sum, const Block& weights, const Octet& x, u32 b) {
     high[last] = __dp4a(back, int(codes.y), high[last]);
     low[last] = __dp4a(back, int(codes.w), low[last]);
   }
-  UNROLL for (int group = 0; group < F::GROUPS; group++) {
+  UNROLL (group, F::GROUPS) {
     sum += float(256 * high[group] + low[group]) * (weights.scale[group] * scales.x);
     if (F::MINIMUMS) sum -= weights.minimum[group] * Octet::total<F>(scales, group);
   }
@@ -44,7 +44,7 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
   };
   Packed packed[8];
   const auto fetch = [&](u32 task, u32 first) {
-    UNROLL for (u32 b = 0; b < 8; b++) packed[b] = F::fetch({tile(task), lane()}, first + b);
+    UNROLL (b, 8) packed[b] = F::fetch({tile(task), lane()}, first + b);
   };
   const auto look_ahead = [&](u32 task) {
     if (task < TASKS) prefetch(tile(task), F::TILE_BYTES);
@@ -61,22 +61,23 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
   const u64 at = u64(token) * matrix.rows + row;
   const bool writes = warp() == 0 && row < matrix.rows;
   const float addend = !GATED && residual && writes ? residual[at] : 0.0f;
-  round_row<COLUMNS, NORMED, THREADS>(
-      x + u64(token) * COLUMNS, norm, failed, [&](u32 block, u32 t, uint4 codes, float4 scales) {
-        Octet& octet = shared.activations[block / 8];
-        octet.codes[block % 8][t] = codes;
-        // Totals that the format does not read need not be summed.
-        if (!F::MINIMUMS) scales.y = 0;
-        if (!F::MINIMUMS || F::GROUPS == 1) scales.z = scales.w = 0;
-        if (t == 0) octet.scales[block % 8] = scales;
-      });
+  round_row<COLUMNS, NORMED, THREADS>(x + u64(token) * COLUMNS, norm, failed,
+                                      [&](u32 block, u32 t, uint4 codes, float4 scales) {
+                                        Octet& octet = shared.activations[block / 8];
+                                        octet.codes[block % 8][t] = codes;
+                                        // Totals that the format does not read need not be summed.
+                                        if (!F::MINIMUMS) scales.y = 0;
+                                        if (!F::MINIMUMS || F::GROUPS == 1) scales.z = scales.w = 0;
+                                        if (t == 0) octet.scales[block % 8] = scales;
+                                      });
   __syncthreads();
 
-  _Pragma("unroll 1") for (u32 task = warp(); task < TASKS; task += WARPS) {
+#pragma unroll 1
+  for (u32 task = warp(); task < TASKS; task += WARPS) {
     look_ahead(task + 2 * WARPS);
     const Octet& activations = shared.activations[task % CHUNKS];
     float sum = 0;
-    UNROLL for (u32 b = 0; b < 8 * F::PARTS; b++) {
+    UNROLL (b, 8 * F::PARTS) {
       if (b == 8) fetch(task, 8);
       sum = add_block<F>(sum, F::unpack(packed[b % 8], b), activations, b / F::PARTS);
     }
@@ -88,7 +89,8 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
   if (!writes) return;
   const auto total = [&](u32 first) {
     float sum = 0;
-    _Pragma("unroll 16") for (u32 i = 0; i < CHUNKS; i++) sum += shared.sums[first + i][lane()];
+#pragma unroll 16
+    for (u32 i = 0; i < CHUNKS; i++) sum += shared.sums[first + i][lane()];
     return sum;
   };
   const float y = flush(total(0) + bias);

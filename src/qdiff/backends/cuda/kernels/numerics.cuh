@@ -16,7 +16,8 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 // Folds each run of LANES lanes by halves. Every lane of the run gets the result.
 template <int LANES, class T, class Op>
 DEVICE T fold(T value, Op op) {
-  UNROLL for (int half = LANES / 2; half > 0; half /= 2)
+#pragma unroll
+  for (int half = LANES / 2; half > 0; half /= 2)
     value = op(value, __shfl_xor_sync(WARP, value, half));
   return value;
 }
@@ -47,7 +48,8 @@ DEVICE float exp2_in_range(float x) {
   const float coefficients[] = EXP2;
   constexpr int degree = sizeof coefficients / sizeof(float) - 1;
   float value = coefficients[degree];
-  UNROLL for (int i = degree - 1; i >= 0; i--) value = value * fraction + coefficients[i];
+#pragma unroll
+  for (int i = degree - 1; i >= 0; i--) value = value * fraction + coefficients[i];
   return __uint_as_float(__float_as_uint(value) + (__float_as_uint(shifted) << 23));
 }
 
@@ -88,8 +90,9 @@ struct Bytes {
 
 // Ends `sum_of_squares`. Lane i of the warp holds the running sums i, i + 32, ...
 DEVICE float fold_squares(float (&sums)[8]) {
-  UNROLL for (int half = 4; half > 0; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) sums[i] += sums[i + half];
+#pragma unroll
+  for (int half = 4; half > 0; half /= 2)
+    UNROLL (i, half) sums[i] += sums[i + half];
   return sum_over<32>(sums[0]);
 }
 
@@ -111,7 +114,8 @@ DEVICE float row_squares(const float* x, int size) {
   __shared__ float running[256];
   for (int first = threadIdx.x; first < 256; first += THREADS) {
     float sum = 0;
-    _Pragma("unroll 16") for (int at = 0; at < size; at += 256) {
+#pragma unroll 16
+    for (int at = 0; at < size; at += 256) {
       const float value = at + 256 <= size || at + first < size ? x[at + first] : 0.0f;
       sum += value * value;
     }
@@ -119,7 +123,7 @@ DEVICE float row_squares(const float* x, int size) {
   }
   __syncthreads();
   float sums[8];
-  UNROLL for (int i = 0; i < 8; i++) sums[i] = running[32 * i + lane()];
+  UNROLL (i, 8) sums[i] = running[32 * i + lane()];
   return fold_squares(sums);
 }
 

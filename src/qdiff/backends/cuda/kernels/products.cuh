@@ -50,8 +50,8 @@ DEVICE void round_row(const float* x, Norm norm, int* failed, Store store) {
   constexpr u32 TURNS = (BLOCKS + STRIDE - 1) / STRIDE;
   constexpr u32 BATCH = NORMED_ || TURNS == 1 ? 1 : 2;  // Blocks whose loads fly together.
   const u32 t = threadIdx.x % 4;
-  const auto load = [&](const float* row, u32 block, float (&values)[8]) {
-    UNROLL for (int half = 0; half < 2; half++) {
+  const auto load = [&](const float* row, u32 block, float(&values)[8]) {
+    UNROLL (half, 2) {
       float4 four = {0, 0, 0, 0};
       if (block < COLUMNS_ / 32) four = ((const float4*)row)[8 * block + 4 * half + t];
       values[4 * half] = four.x, values[4 * half + 1] = four.y;
@@ -63,22 +63,22 @@ DEVICE void round_row(const float* x, Norm norm, int* failed, Store store) {
   for (u32 turn = 0; turn < TURNS; turn += BATCH) {
     const u32 first = turn * STRIDE + threadIdx.x / 4;
     float values[BATCH][8], weights[8];
-    UNROLL for (u32 i = 0; i < BATCH; i++) load(x, first + i * STRIDE, values[i]);
+    UNROLL (i, BATCH) load(x, first + i * STRIDE, values[i]);
     if (NORMED_) {
       load(norm.weight, first, weights);
       if (turn == 0) factor = norm.factor(row_squares<THREADS_>(x, COLUMNS_), COLUMNS_, failed);
-      UNROLL for (int j = 0; j < 8; j++) values[0][j] = flush(values[0][j] * factor * weights[j]);
+      UNROLL (j, 8) values[0][j] = flush(values[0][j] * factor * weights[j]);
     }
-    UNROLL for (u32 i = 0; i < BATCH; i++) {
+    UNROLL (i, BATCH) {
       const u32 block = first + i * STRIDE;
       if (block >= BLOCKS) break;  // A warp holds a whole chunk, so it leaves as one.
       u32 largest = 0, biased[8];
-      UNROLL for (int j = 0; j < 8; j++) largest = max(largest, magnitude(values[i][j]));
+      UNROLL (j, 8) largest = max(largest, magnitude(values[i][j]));
       const float bound = __uint_as_float(max_over<4>(largest));
       require_finite(bound, failed);
       const Rounding rounding(bound);
       int sums[2] = {0, 0};
-      UNROLL for (int j = 0; j < 8; j++) {
+      UNROLL (j, 8) {
         biased[j] = rounding.biased(values[i][j]);
         sums[j / 4] += Rounding::code(biased[j]);
       }
