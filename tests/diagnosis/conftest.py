@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 import pytest
+from support.diagnosis import judge_for
 
 from qdiff.making.seeded import SHAPES
-from support.diagnosis import judge_for
 
 
 @pytest.fixture(scope="session")

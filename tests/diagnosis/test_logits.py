@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.buggy_engine import Bug
+from support.diagnosis import TOKENS, engine_for, judge_for, log_softmax, run_of, top_of
 
 import qdiff
 from qdiff.diagnosis.faults import FAULTS
@@ -9,8 +11,6 @@ from qdiff.making.seeded import SHAPES
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import to_bfloat, to_half
 from qdiff.runs import Run, record
-from support.buggy_engine import Bug
-from support.diagnosis import TOKENS, engine_for, judge_for, log_softmax, run_of, top_of
 
 GROSS = [
     ("rope-pairing", Bug(wrong_pairs=True)),
@@ -102,7 +102,9 @@ def test_transformers_is_expected(path, judge, dtype, cause):
     assert outcome(found) == ("expected", (cause,))
 
 
-@pytest.mark.parametrize("setup", sorted({*NUMERICS, *PRESET_CAUSES} - {"reference", "exact", "exact:1"}))
+@pytest.mark.parametrize(
+    "setup", sorted({*NUMERICS, *PRESET_CAUSES} - {"reference", "exact", "exact:1"})
+)
 def test_every_preset_is_expected_with_its_cause(path, judge, setup):
     run = record(qdiff.load(path, setup, threads=1), TOKENS[:40], 12)
     cause = PRESET_CAUSES.get(setup, "activation-quantization")
@@ -138,7 +140,16 @@ def test_the_spreads_are_those_of_real_engines(path, judge):
     assert spreads["8-bit activations"] == pytest.approx(error.std(), rel=0.2)
 
 
-@pytest.mark.parametrize("store", [log_softmax, to_half, to_bfloat, lambda x: to_half(log_softmax(x)), lambda x: log_softmax(to_bfloat(x))])
+@pytest.mark.parametrize(
+    "store",
+    [
+        log_softmax,
+        to_half,
+        to_bfloat,
+        lambda x: to_half(log_softmax(x)),
+        lambda x: log_softmax(to_bfloat(x)),
+    ],
+)
 def test_log_probabilities_and_narrow_floats_are_read_rightly(path, judge, store):
     assert judge.diagnose(Run(TOKENS, store(run_of(path).logits))).verdict == "expected"
     wrong = Run(TOKENS, store(run_of(path, Bug(base=0.5)).logits))
@@ -153,7 +164,11 @@ def test_some_positions_are_enough(path, judge):
 
 def test_the_top_20_are_enough(path, judge):
     honest = judge.diagnose(top_of(run_of(path, eight_bit=True)))
-    assert (*outcome(honest), honest.basis) == ("expected", ("activation-quantization",), "top-logprobs")
+    assert (*outcome(honest), honest.basis) == (
+        "expected",
+        ("activation-quantization",),
+        "top-logprobs",
+    )
     wrong = judge.diagnose(top_of(run_of(path, Bug(base=0.1), eight_bit=True)))
     assert outcome(wrong) == ("bug", ("rope-base",))
 

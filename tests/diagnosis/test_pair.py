@@ -1,9 +1,9 @@
 import pytest
+from support.buggy_engine import Bug
+from support.diagnosis import TOKENS, run_of, top_of
 
 import qdiff
 from qdiff.runs import Run, record
-from support.buggy_engine import Bug
-from support.diagnosis import TOKENS, run_of, top_of
 
 
 def preset(path, setup):
@@ -30,8 +30,10 @@ def test_a_rounding_that_both_use_only_amplifies_the_order(path, judge):
     assert found.causes == ("summation-order", "activation-quantization")
 
 
-def test_a_bf16_softmax_in_float_is_not_put_down_to_activations(path, judge):
-    found = judge.compare(run_of(path, eight_bit=True), run_of(path, Bug(softmax="bfloat16")))
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_bf16_softmax_in_float_is_not_put_down_to_activations(path, judge, rows):
+    runs = run_of(path, eight_bit=True), run_of(path, Bug(softmax="bfloat16"))
+    found = judge.compare(*(Run(TOKENS, run.logits[-rows:]) for run in runs))
     assert (found.verdict, found.causes, found.off) == ("bug", ("softmax-precision",), (1,))
 
 

@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support.buggy_engine import Bug
+from support.diagnosis import TOKENS, judge_for, tapped_run_of
 
 import qdiff
 from qdiff.numerics.rounding import to_bfloat, to_half
 from qdiff.runs import Run
-from support.buggy_engine import Bug
-from support.diagnosis import TOKENS, judge_for, tapped_run_of
 
 BUGS = [
     (("rope-pairing",), "rope_q", Bug(wrong_pairs=True)),
@@ -37,7 +37,9 @@ def roundings(found):
 
 def own_run(path, setup):
     model = qdiff.load(path, setup, threads=1)
-    names = [name for name in model.runner.graph().named if "~" not in name and "angles" not in name]
+    names = [
+        name for name in model.runner.graph().named if "~" not in name and "angles" not in name
+    ]
     taps = model.taps(TOKENS, names)
     return Run(TOKENS, taps.pop("logits"), taps=taps)
 
@@ -114,7 +116,11 @@ def test_a_bug_after_the_last_tap_is_left_to_the_logits(path, judge):
 
 def test_a_wrong_head_is_found(path, judge):
     run = tapped_run_of(path)
-    assert place(judge.diagnose(replace(run, logits=run.logits[:, ::-1]))) == ("bug", None, "logits")
+    assert place(judge.diagnose(replace(run, logits=run.logits[:, ::-1]))) == (
+        "bug",
+        None,
+        "logits",
+    )
 
 
 def test_the_first_nan_is_found(path, judge):
@@ -126,7 +132,9 @@ def test_the_first_nan_is_found(path, judge):
     assert (*place(found), found.causes) == ("bug", 1, "ffn_down", ("overflow",))
 
 
-@pytest.mark.parametrize("bug", [Bug(nibbles="swapped"), Bug(window=23), Bug(base=0.5), Bug(gelu=True)])
+@pytest.mark.parametrize(
+    "bug", [Bug(nibbles="swapped"), Bug(window=23), Bug(base=0.5), Bug(gelu=True)]
+)
 def test_the_reproducer_is_small_and_reproduces(path, judge, tmp_path, bug):
     found = judge.diagnose(tapped_run_of(path, replace(bug, layer=2), eight_bit=True))
     qdiff.save_reproducer(found.reproducer, tmp_path / "failure.safetensors")

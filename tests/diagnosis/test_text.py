@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.diagnosis import TOKENS, judge_for, top_of
 
 import qdiff
 from qdiff.making.seeded import SHAPES
 from qdiff.runs import Run, record
 from qdiff.text.prompt import build_prompt
-from support.diagnosis import TOKENS, judge_for, top_of
 
 MESSAGE = "tell me the tale of the eastern sea"
 
@@ -85,7 +85,9 @@ def test_a_fork_at_a_near_tie_is_expected(judge, model, prompt):
 
 
 def test_a_wrong_base_shows_in_the_tokens_alone(seeded, judge, prompt):
-    shape = replace(SHAPES["llama3"], layers=4, epsilon=1e-4, metadata={"llama.rope.freq_base": 1e4})
+    shape = replace(
+        SHAPES["llama3"], layers=4, epsilon=1e-4, metadata={"llama.rope.freq_base": 1e4}
+    )
     wrong = qdiff.load(seeded(shape, "Q4_0"), "candle-cpu", threads=1)
     assert outcome(judge.diagnose(tokens_only(written(wrong, prompt)))) == ("bug", ("rope-base",))
 
@@ -96,7 +98,11 @@ def mistakes(tokenizer, prompt):
     return {
         "twice": [1, *prompt],
         "split as text": tokenizer.encode(text, special=False),
-        "split as [' ', 't'": [*prompt[:at], *map(lambda c: tokenizer.encode(c)[0], " t"), *prompt[at + 1 :]],
+        "split as [' ', 't'": [
+            *prompt[:at],
+            *(tokenizer.encode(letter)[0] for letter in " t"),
+            *prompt[at + 1 :],
+        ],
         "another text": tokenizer.encode(text.replace("eastern", "Eastern")),
     }
 

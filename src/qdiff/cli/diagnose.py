@@ -18,12 +18,13 @@ from qdiff.text.prompt import read_text
 
 
 def declare(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("what the engine gave").add_mutually_exclusive_group()
+    group = parser.add_argument_group("what the engine gave")
     group.add_argument(
         "run", nargs="?", type=Path, metavar="RUNFILE", help="a run file, or a server's response"
     )
-    group.add_argument("--text", help="in place of a run file: the text that came out")
-    group.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
+    text = group.add_mutually_exclusive_group()
+    text.add_argument("--text", help="in place of a run file: the text that came out")
+    text.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
     options.add_model(parser)
     options.add_prompt(parser)
     parser.add_argument(
@@ -49,9 +50,13 @@ def main(args: Namespace) -> int:
     text = read_text(args.text_file) if args.text_file else args.text
     if args.run is None and text is None:
         raise QdiffError("nothing to diagnose. Give a run file, or -p PROMPT with --text OUTPUT.")
+    if args.run is not None and text is not None:
+        raise QdiffError("give a run file or the text that came out, not both.")
     file = options.model_of(args)
-    if args.html:
-        options.require_output(args.html, file)
+    for output in filter(None, (args.html, args.reproducer)):
+        options.require_output(output, file)
+        if args.run and output.exists() and args.run.exists() and output.samefile(args.run):
+            raise QdiffError(f"{output} is the run itself. Choose another name.")
     meant = _meant(args, file) if args.run is None or options.has_prompt(args) else None
     run = load_run(args.run, file, prompt=meant) if args.run else None
     with progress_bars() as progress:

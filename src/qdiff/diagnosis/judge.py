@@ -18,7 +18,7 @@ from qdiff.diagnosis.prompts import Meant, Remark
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis, Spread
 from qdiff.diagnosis.roundings import HONEST_CAUSES, ORDER, ROUNDINGS
 from qdiff.diagnosis.symptoms import check_sampler, judge_broken
-from qdiff.diagnosis.taps import judge_taps
+from qdiff.diagnosis.taps import beside_logits, judge_taps
 from qdiff.diagnosis.text import judge_text
 from qdiff.diagnosis.transcript import read_transcript
 from qdiff.diagnosis.trial import Progress, Trials
@@ -95,9 +95,8 @@ class Judge:
             remarks.append((sampler.CAUSE, check_sampler(case, seen)))
         found = _judge_numbers(case, seen)
         for cause, remark in reversed(remarks):
-            found = self._with_remark(found, cause, remark) if remark else found
-        causes = tuple(c for c in found.causes if c in self.catalogue or c in HONEST_CAUSES)
-        return replace(found, causes=causes)
+            found = _with_remark(found, cause, remark) if remark else found
+        return self._within_catalogue(found)
 
     def diagnose_text(
         self, prompt: str | Prompt | Meant, text: str, *, greedy: bool | None = None
@@ -105,7 +104,8 @@ class Judge:
         """Judge from a prompt and the text that came out, with no more."""
         meant = Meant.of(prompt, self.file, self._model.tokenizer)
         run = read_transcript(self._model, self._trials, meant.prompt.ids, text)
-        return judge_text(replace(self._case(run, meant, greedy), tokens_seen=False))
+        case = replace(self._case(run, meant, greedy), tokens_seen=False)
+        return self._within_catalogue(judge_text(case))
 
     def compare(self, a: Run | Path, b: Run | Path) -> PairDiagnosis:
         """Why two runs differ, and which is off."""
@@ -123,6 +123,10 @@ class Judge:
             if rounding.common and self.allow.issuperset(rounding.causes)
             if (error := trial.honest(rounding, [(len(ids), len(ids))]))
         )
+
+    def _within_catalogue(self, found: Diagnosis) -> Diagnosis:
+        causes = (c for c in found.causes if c in self.catalogue or c in HONEST_CAUSES)
+        return replace(found, causes=tuple(causes))
 
     def _read(self, run: Run | Path, prompt: str | Prompt | Meant | None = None) -> Run:
         if not isinstance(run, Run):
@@ -154,26 +158,8 @@ class Judge:
             return None
         # A model may write a special token's name as text, so look at the prompt alone.
         length = len(case.run.prompt)
-        return prompts.check_tokens(
-            tokenizer, ids if case.meant or length == 1 else ids[:length], case.meant
-        )
-
-    def _with_remark(self, found: Diagnosis, cause: str, remark: Remark) -> Diagnosis:
-        if not remark.is_bug:
-            return replace(found, evidence=(remark.words, *found.evidence))
-        is_alone = found.verdict != "bug"
-        return replace(
-            found,
-            verdict="bug",
-            causes=tuple(dict.fromkeys((cause, *(() if is_alone else found.causes)))),
-            summary=remark.words,
-            evidence=(
-                f"Apart from that: {found.summary[0].lower()}{found.summary[1:]}",
-                *found.evidence,
-            ),
-            next_step=FAULTS[cause].cure
-            + ("" if is_alone else f" {found.next_step or ''}".rstrip()),
-        )
+        ids = ids if case.meant or length == 1 else ids[:length]
+        return prompts.check_tokens(tokenizer, ids, case.meant)
 
 
 def _judge_numbers(case: Case, seen: Observation | None) -> Diagnosis:
@@ -185,37 +171,23 @@ def _judge_numbers(case: Case, seen: Observation | None) -> Diagnosis:
     if tapped.verdict == "bug" and (tapped.causes or not seen):
         found = measure(case, seen) if seen else tapped
         return replace(tapped, error=found.error, max_error=found.max_error, choices=found.choices)
-    if not (whole := broken or (seen and judge_logits(case, seen))):
-        last = tapped.operations[-1].tap
-        return replace(tapped, not_ruled_out=(*tapped.not_ruled_out, f"Anything after {last}."))
+    whole = broken or (judge_logits(case, seen) if seen else None)
+    return beside_logits(tapped, whole) if whole else tapped
 
-    # Taps that reach the logits leave no room for an unknown bug, and overrule a guess at one.
-    is_complete = tapped.operations[-1].op == "logits" and all(
-        o.unexplained < 1e-2 for o in tapped.operations
-    )
-    is_named = whole.verdict == "bug" and bool(whole.causes)
-    lead = (
-        tapped
-        if tapped.verdict != "expected"
-        or (is_complete and not is_named and whole.verdict not in ("identical", "expected"))
-        else whole
-    )
-    other = whole if lead is tapped else tapped
+
+def _with_remark(found: Diagnosis, cause: str, remark: Remark) -> Diagnosis:
+    if not remark.is_bug:
+        return replace(found, evidence=(remark.words, *found.evidence))
+    causes, steps = [cause], [FAULTS[cause].cure]
+    if found.verdict == "bug":
+        causes, steps = [*causes, *found.causes], [*steps, found.next_step or ""]
     return replace(
-        whole,
-        verdict=lead.verdict,
-        causes=lead.causes or (whole.causes if lead.verdict == "bug" and is_named else ()),
-        summary=lead.summary,
-        basis="taps",
-        evidence=lead.evidence + other.evidence,
-        not_ruled_out=tapped.not_ruled_out
-        if is_complete and whole.verdict != "bug"
-        else lead.not_ruled_out,
-        next_step=None if is_complete and lead.verdict == "expected" else lead.next_step,
-        layer=tapped.layer,
-        op=tapped.op,
-        operations=tapped.operations,
-        reproducer=tapped.reproducer,
+        found,
+        verdict="bug",
+        causes=tuple(dict.fromkeys(causes)),
+        summary=remark.words,
+        evidence=(f"On the tokens as they are: {found.summary}", *found.evidence),
+        next_step=" ".join(dict.fromkeys(steps)).strip(),
     )
 
 

@@ -23,7 +23,7 @@ from qdiff.diagnosis.roundings import (
 from qdiff.diagnosis.search import Search, correlation, dot, row_dots
 from qdiff.diagnosis.spread import onset
 from qdiff.diagnosis.storage import narrowest_float
-from qdiff.engine.graph import Attention, MatMul, Quantize, Round
+from qdiff.engine.graph import Attention, Gate, MatMul, Quantize, Round
 from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 
 # Relative errors that float32 gives: in a few steps, and in a long sum taken in any order.
@@ -155,7 +155,11 @@ class Examination:
             taps = [tap for tap in self.own if tap not in self.fits and self._may_be(narrow, tap)]
             for tap, shaken in self.replay.sensitivities(taps, precision).items():
                 slack = ATTENTION_SLACK if self.replay.attentions(tap) else NARROW_SLACK
-                if self.sizes[tap] <= slack * math.hypot(rms(shaken), precision):
+                # A sum that is kept in the narrow type is rounded once for each term.
+                ops = [node.op for node in self.replay.nodes(tap)]
+                terms = max((op.weights.columns for op in ops if isinstance(op, MatMul)), default=0)
+                summed = precision * math.sqrt(terms) / 2 * (narrow == HALF)
+                if self.sizes[tap] <= max(slack * math.hypot(rms(shaken), precision), 3 * summed):
                     words = f"{narrow.name} arithmetic"
                     self.fits[tap] = Fit(words, (HALF_PRECISION,), self.nearest[tap])
 
@@ -165,10 +169,12 @@ class Examination:
             narrowest_float(observed[x]) == narrow for x in (tap, *self.replay.stretches[tap][1])
         ):
             return True
-        # Flash attention and tensor cores sum in f16 unseen, but then they do so in every layer.
-        plain = [self.fits[other].matched for other in self.siblings(tap) if other in self.fits]
-        sums = any(isinstance(node.op, MatMul | Attention) for node in self.replay.nodes(tap))
-        return narrow == HALF and sums and sum(plain) <= len(self.siblings(tap)) / 2
+        # Flash attention, tensor cores and ggml's GELU table use f16 unseen, but in every layer.
+        ops = [node.op for node in self.replay.nodes(tap)]
+        hides = any(isinstance(op, MatMul | Attention) or op == Gate("gelu") for op in ops)
+        others = self.siblings(tap)
+        matched = sum(self.fits[other].matched for other in others if other in self.fits)
+        return narrow == HALF and hides and matched <= len(others) / 2
 
     def _allow_chaos(self) -> None:
         """Over several layers one flipped rounding grows into a fresh draw of the noise."""

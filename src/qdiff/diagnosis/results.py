@@ -3,12 +3,13 @@
 Errors of logits are RMS distances from `reference`, after each row's mean is taken away.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from qdiff.arrays import Array
 
 Verdict = Literal["identical", "expected", "bug", "inconclusive"]
+Status = Literal["found", "ruled-out", "open"]
 Basis = Literal["logits", "top-logprobs", "text", "taps"]
 
 
@@ -33,7 +34,7 @@ class Hypothesis:
     slope: float  # Of the run's error on the bug's: 1 with the bug, 0 without.
     uncertainty: float  # The slope's standard error.
     explained: float  # The share of the run's squared error that goes when the bug is assumed.
-    status: Literal["found", "ruled-out", "open"]
+    status: Status
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,12 @@ class Diagnosis:
     choices: tuple[Choice, ...] = ()
     operations: tuple[Operation, ...] = ()
     reproducer: Reproducer | None = None
+
+    def noting(self, *evidence: str) -> "Diagnosis":
+        return replace(self, evidence=(*self.evidence, *evidence))
+
+    def doubting(self, *doubts: str) -> "Diagnosis":
+        return replace(self, not_ruled_out=(*self.not_ruled_out, *doubts))
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class HonestRounding:
     common: bool = True  # The rest are tried only when none of these fits.
     # Whether it is for files of quantized matrices, of float ones, or (None) for both.
     quantized: bool | None = None
+    narrow: FloatRounding | None = None  # The 16-bit float that it rounds to.
+    reach: float = 1.0  # How many times this error a real engine of the kind can have.
 
 
 def _rule(name: str, rule: MatMulRule) -> Numerics:
@@ -138,10 +140,8 @@ def _caches() -> Iterator[HonestRounding]:
 _CPU = NUMERICS["llamacpp-cpu"]
 
 
-def _half(
-    name: str, numerics: Numerics, change: Change = unchanged, quantized: bool | None = None
-) -> HonestRounding:
-    return HonestRounding(name, (HALF_PRECISION,), numerics, change, quantized=quantized)
+def _half(name: str, numerics: Numerics, change: Change = unchanged) -> HonestRounding:
+    return HonestRounding(name, (HALF_PRECISION,), numerics, change, narrow=HALF)
 
 
 def _eight(name: str, numerics: Numerics) -> HonestRounding:
@@ -162,31 +162,26 @@ PROBES = tuple(
     for limit in (1009, 1201, 1399, 1601)
 )
 
-ROUNDINGS = (
+COMMON = (
     FLOAT32,
     EXACT,
     _half("an f16 cache", replace(F32, cache="f16")),
-    _half("f16 weights in batches", NUMERICS["candle-metal"], quantized=True),
+    replace(_half("f16 weights in batches", NUMERICS["candle-metal"]), quantized=True),
     _half("f16 operands in batches and an f16 cache", NUMERICS["llamacpp-metal"]),
-    _half("activations in the weights' float type", _CPU, quantized=False),
-    _half("BF16 throughout", F32, partial(_throughout, BFLOAT)),
+    replace(_half("activations in the weights' float type", _CPU), quantized=False),
+    replace(_half("BF16 throughout", F32, partial(_throughout, BFLOAT)), narrow=BFLOAT),
     EIGHT_BIT,
     _eight("8-bit activations as in ggml on a CPU", _CPU),
-    *(
-        replace(rounding, common=False)
-        for rounding in (
-            _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF)),
-            _half(
-                "f16 throughout",
-                _rule("f16", MatMulRule(weights="f16")),
-                partial(_throughout, HALF),
-            ),
-            _half("a BF16 cache", replace(F32, cache_rounding=BFLOAT)),
-            _half("f16 sums in batches", NUMERICS["llamacpp-vulkan"]),
-            _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]),
-            _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
-            _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),
-            *_caches(),
-        )
-    ),
 )
+RARE = (
+    _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF)),
+    _half("f16 throughout", _rule("f16", MatMulRule(weights="f16")), partial(_throughout, HALF)),
+    replace(_half("a BF16 cache", replace(F32, cache_rounding=BFLOAT)), narrow=BFLOAT),
+    # A GPU without matrix units rounds the sum after each product, not after each sixteen.
+    replace(_half("f16 sums in batches", NUMERICS["llamacpp-vulkan"]), reach=3),
+    _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]),
+    _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
+    _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),
+    *_caches(),
+)
+ROUNDINGS = (*COMMON, *(replace(rounding, common=False) for rounding in RARE))

@@ -17,7 +17,7 @@ SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a sl
 OVERWHELMING = 0.9  # A share of the squared error that only the right bug explains.
 # The numbers of a row are not quite independent, nor are rows, which share their keys and values.
 INFLATION = 2.0
-REFINEMENTS = 5
+REFINEMENTS = 7
 
 
 def dot(a: Floats, b: Floats) -> float:
@@ -123,7 +123,7 @@ class Search:
         even = row_dots(rest, rest) @ row_dots(direction, direction) / self._freedom
         scatter = np.square(row_dots(rest, direction)).sum()
         uncertainty = INFLATION * math.sqrt(max(even, scatter)) / length
-        # A rounding at one position moves all later ones alike, which no number of rows averages out.
+        # A rounding at one position moves all later ones alike, and more rows do not dilute it.
         if leanings := [correlation(draw, direction) ** 2 for draw in self._draws]:
             uncertainty = max(uncertainty, math.sqrt(np.mean(leanings) * dot(rest, rest) / length))
         explained = (2 * slope - 1) * length / (dot(error, error) or 1.0)
@@ -174,7 +174,7 @@ class Search:
             steps.append((share * dot(misses[best], line), best + share * (other - best)))
         gain, at = max(steps)
         noise = left / (self._freedom * len(self._error)) * (3 * INFLATION) ** 2
-        if gain < max(noise, 0.02 * left) or abs(at - best) > (5 if dial.logarithmic else 1):
+        if gain < max(noise, 0.01 * left) or abs(at - best) > (5 if dial.logarithmic else 1):
             return None
         variant = dial.at(max(value(at), 0.0))
         return None if variant in self._tests else variant

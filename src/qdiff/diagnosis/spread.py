@@ -14,7 +14,7 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.diagnosis.executor import Call
 from qdiff.diagnosis.lens import Error
-from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HALF_PRECISION, HonestRounding
+from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HonestRounding
 from qdiff.diagnosis.search import correlation
 from qdiff.diagnosis.storage import Storage
 from qdiff.diagnosis.trial import Trial
@@ -98,64 +98,51 @@ class Ladder:
         rows, size = self._rows(error, honest)
         ratio = float(np.median(rows))
         slack = 1 + 1.5 / math.sqrt(len(rows))  # A few rows are a few draws, and so vary more.
-        # One draw of a row can be small by luck, and position 0 can magnify noise twentyfold.
-        sizes = self._trial.lens.sizes(honest + self._storage)
-        worst = rows * np.minimum(sizes / np.median(sizes), 1)
-        worst[0] /= 5 if self._trial.lens.positions[0] == 0 and size > CHAOTIC else 1
-        typical = RATIOS[0] / slack < ratio < RATIOS[1] * slack
-        outliers = int((worst > ROW_RATIO * slack).sum())
-        sized = typical and not outliers
-        # Under 8-bit rounding one large activation can wipe out its block, and so spoil a row.
-        nearly = (
-            typical
-            and size > CHAOTIC
-            and outliers <= 1 + len(rows) // 100
-            and worst.max() < 3 * ROW_RATIO
-        )
         # A row as right as float32 makes it was not rounded. Many bugs spare position 0.
-        spared = ((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any()
-
+        spared = bool(((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any())
         a, b = self._trial.even(error), self._trial.even(honest)
         alike = correlation(a, b)
-        needed = (2 * SHOWN if spared else SHOWN) * math.sqrt(max(1, 4 / len(rows)))
-        if self._trial.lens.positions[0] == 0 and len(rows) > 1:
-            # Position 0 reads no other, so it is the least chaotic, and gives a second opinion.
-            first = correlation(a[:1], b[:1]) if 0.5 < rows[0] < 1.5 else 0.0
-            needed *= 0.5 if first > FIRST_ROW[1] else 1.0 if first > FIRST_ROW[0] else 1.5
         # No more of the run's error can come from a rounding than that rounding gives.
-        shown = needed < alike < 1.5 * slack / ratio
-        sized = sized and (shown or not spared)
-        return Likeness(
-            rounding,
-            honest,
-            size,
-            ratio,
-            alike,
-            bool(sized),
-            bool(shown),
-            nearly=bool(nearly and shown),
-        )
+        shown = self._needed(a, b, rows) * (1 + spared) < alike < 1.5 * slack / ratio
+
+        limit = slack * rounding.reach
+        typical = RATIOS[0] / slack < ratio < RATIOS[1] * limit and (shown or not spared)
+        worst = self._excess(rows, honest, size) / (ROW_RATIO * limit)
+        outliers = int((worst > 1).sum())
+        # Under 8-bit rounding one large activation can wipe out its block, and so spoil a row.
+        spoilt = size > CHAOTIC and outliers <= 1 + len(rows) // 100 and bool(worst.max() < 3)
+        sized, nearly = typical and not outliers, typical and shown and spoilt
+        return Likeness(rounding, honest, size, ratio, alike, sized, shown, nearly=nearly)
+
+    def _needed(self, a: Floats, b: Floats, rows: Floats) -> float:
+        """The correlation that shows a rounding."""
+        needed = SHOWN * math.sqrt(max(1, 4 / len(rows)))
+        if self._trial.lens.positions[0] or len(rows) == 1:
+            return needed
+        # Position 0 reads no other, so it is the least chaotic, and gives a second opinion.
+        first = correlation(a[:1], b[:1]) if 0.5 < rows[0] < 1.5 else 0.0
+        return needed * (0.5 if first > FIRST_ROW[1] else 1.0 if first > FIRST_ROW[0] else 1.5)
+
+    def _excess(self, rows: Floats, honest: Error, size: float) -> Floats:
+        """One draw of a row can be small by luck, and position 0 can magnify noise twentyfold."""
+        sizes = self._trial.lens.sizes(honest + self._storage)
+        excess = rows * np.minimum(sizes / np.median(sizes), 1)
+        excess[0] /= 5 if self._trial.lens.positions[0] == 0 and size > CHAOTIC else 1
+        return excess
 
     def _weigh(self, found: list[Likeness]) -> list[Likeness]:
         """A rounding fits if it has the size, and a sign shows that the engine rounds that way."""
-        signs = {like.rounding.causes for like in found if like.shown and like.ratio > RATIOS[0]}
-        signs |= {(HALF_PRECISION,)} if self.stored_as else set()
+        # An engine that is seen to use a narrow float may use it in more places than any emulation.
+        narrow = {like.rounding.narrow for like in found if like.shown and like.ratio > RATIOS[0]}
+        narrow = (narrow | {self.stored_as}) - {None}
+        # Storage in BF16 drowns the sign, and so does having little data.
+        is_blind = self.is_thin or self.stored_as is BFLOAT
 
         def fits(like: Likeness) -> bool:
-            # Narrow storage drowns the sign, and so does having little data.
-            excused = like.rounding.common and (self.is_thin or self.stored_as is BFLOAT)
-            return like.sized and (like.shown or excused or self._vouches(like, signs))
+            excused = like.rounding.narrow in narrow or (is_blind and like.rounding.common)
+            return like.sized and (like.shown or excused)
 
         return [replace(like, fits=fits(like)) for like in found]
-
-    def _vouches(self, like: Likeness, signs: set[tuple[str, ...]]) -> bool:
-        """Engines in f16 round in more places than any emulation, and are allowed f16's range."""
-        is_bfloat = "BF16" in like.rounding.name and self.stored_as is not BFLOAT
-        return (
-            like.rounding.causes == (HALF_PRECISION,)
-            and like.rounding.causes in signs
-            and not is_bfloat
-        )
 
 
 def is_settled(likenesses: Iterable[Likeness]) -> bool:
@@ -163,10 +150,13 @@ def is_settled(likenesses: Iterable[Likeness]) -> bool:
 
 
 def best_fit(likenesses: Iterable[Likeness]) -> Likeness | None:
+    """The most alike in direction and size. On few rows a rare one must win by more."""
+
     def merit(like: Likeness) -> float:
         if like.rounding is FLOAT32:
             return math.inf
-        return like.correlation - 0.3 * abs(math.log(like.ratio))
+        bonus = like.rounding.common * 0.5 / math.sqrt(len(like.error.values))
+        return like.correlation + bonus - 0.3 * abs(math.log(like.ratio))
 
     return max((like for like in likenesses if like.fits), key=merit, default=None)
 

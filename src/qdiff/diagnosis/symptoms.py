@@ -30,8 +30,8 @@ def judge_broken(case: Case) -> Diagnosis:
         f"{len(broken)} of {len(run.row_positions)} rows of logits hold NaN or infinity.",
         "logits" if run.logits is not None else "top-logprobs",
         evidence=(
-            f"The first is at position {broken[0]}, in a call of {call[0]} tokens. The right logits "
-            "there are finite.",
+            f"The first is at position {broken[0]}, in a call of {call[0]} tokens. The right "
+            "logits there are finite.",
             f"The model's values reach {peak:,.0f} in {name}, and f16 ends at {HALF_MAX:,.0f}. A "
             "square or a block's sum gets there much sooner.",
         ),

@@ -19,8 +19,8 @@ from qdiff.errors import QdiffError
 NEAR_TIE = 4.0  # Standard deviations of a margin.
 GARBLED = 0.2  # The share of tokens too rare for any sampler, from which a text is garbage.
 MORE = (
-    "Record the top log-probabilities (`qdiff capture server`) or the logits. They show bugs a "
-    "hundred times smaller than a text can."
+    "Record the top log-probabilities (`qdiff capture server`) or the logits. They show far "
+    "smaller bugs than a text can."
 )
 SMALL_BUGS = "Any bug too small to change one of these tokens."
 
@@ -138,9 +138,9 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
     if fitting and misses > 1 and fitting[0][0] < deficits.sum() / 4:
         _, fault, variant = fitting[0]
         return bug(fault.cause, f"The text is greedy with {variant.words}.", fault.cure)
-    if misses > 2 and temperature and temperature >= 0.5:
+    if misses > 2 and temperature and temperature >= 0.6:
         summary = f"The text is not greedy: it looks sampled at a temperature near {temperature}."
-        doubt = "A bug that leaves the text fluent looks the same, and so does another prompt."
+        doubt = "A bug that leaves the text fluent, a 4-bit cache or another prompt."
         return replace(bug(sampler.CAUSE, summary, sampler.CURE), not_ruled_out=(doubt,))
     if misses > 2 and (picks.ranks() >= sampler.SAMPLED_RANK).mean() > GARBLED:
         summary = "The text is far from anything that this model writes after this prompt."

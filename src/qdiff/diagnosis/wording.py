@@ -35,7 +35,7 @@ def distance(found: Diagnosis, seen: Observation) -> str:
     )
 
 
-def test(found: Test, seen: Observation) -> str:
+def test(found: Test) -> str:
     return (
         f"The error lies along the direction of {found.variant.words}: the slope is "
         f"{found.slope:.2f} ± {found.uncertainty:.2f}, and it explains {found.explained:.1%} of "

@@ -1,0 +1,87 @@
+"""Real llama.cpp, llama-server and Ollama, honest and made wrong by their own flags."""
+
+import pytest
+from support import llama_cpp, ollama
+from support.diagnosis import TOKENS, judge_for
+
+import qdiff
+from qdiff.capture import Server
+
+QUESTION = "What is Rust?"
+
+
+def outcome(diagnosis):
+    return diagnosis.verdict, diagnosis.causes[:1]
+
+
+def captured(path, flags, taps=False):
+    with llama_cpp.engine(path, flags) as engine:
+        return engine.run(TOKENS, 0, taps=taps)
+
+
+@pytest.mark.parametrize("taps", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-fa on -ub 16", "activation-quantization"),
+        ("-fa off -ub 1 -t 2", "activation-quantization"),
+        ("-fa on -ub 16 -ctk q4_0 -ctv q4_0", "cache-quantization"),
+        ("-fa on -ub 16 -ctk q5_1 -ctv q5_1", "cache-quantization"),
+    ],
+)
+def test_honest_llama_cpp_is_expected(path, judge, flags, cause, taps):
+    assert outcome(judge.diagnose(captured(path, flags, taps))) == ("expected", (cause,))
+
+
+@pytest.mark.parametrize("taps", [False, True])
+@pytest.mark.parametrize("flags", ["-fa on -ub 16", "-fa off -ub 16"])
+@pytest.mark.parametrize(("shape", "quantization"), [("qwen3", "F16"), ("gemma3", "BF16")])
+def test_float_files_of_other_families_are_expected(seeded, shape, quantization, flags, taps):
+    path = seeded(shape, quantization)
+    found = judge_for(path).diagnose(captured(path, flags, taps))
+    assert outcome(found) == ("expected", ("half-precision",))
+
+
+@pytest.mark.parametrize("taps", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "cause", "op"),
+    [
+        ("--rope-freq-base 10000", "rope-base", "rope_q"),
+        ("--rope-freq-base 700", "rope-base", "rope_q"),
+        ("--rope-freq-base 3e7", "rope-base", "rope_q"),
+        ("--rope-freq-scale 0.5", "rope-scaling", "rope_q"),
+        ("--rope-freq-scale 0.93", "rope-scaling", "rope_q"),
+        ("--rope-freq-scale 0.6", "rope-scaling", "rope_q"),
+        (
+            "--override-kv llama.attention.layer_norm_rms_epsilon=float:3e-3",
+            "norm-epsilon",
+            "attn_norm",
+        ),
+    ],
+)
+def test_llama_cpp_with_a_wrong_flag_is_a_bug(path, judge, flags, cause, op, taps):
+    found = judge.diagnose(captured(path, f"-ub 16 {flags}", taps))
+    assert (found.verdict, found.causes) == ("bug", (cause,))
+    assert (found.layer, found.op) == ((0, op) if taps else (None, None))
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict", "cause"),
+    [
+        ([], "expected", "activation-quantization"),
+        (["--rope-freq-base", "1e4"], "bug", "rope-base"),
+    ],
+)
+def test_the_top_20_of_llama_server_are_enough(smol, flags, verdict, cause):
+    with llama_cpp.serving(smol("Q8_0"), "-ub", "16", *flags) as url:
+        run = Server(smol("Q8_0"), url).run(QUESTION, 24)
+    found = qdiff.diagnose(run, smol("Q8_0"), prompt=QUESTION, threads=1)
+    assert (*outcome(found), found.basis) == (verdict, (cause,), "top-logprobs")
+
+
+def test_the_top_20_of_ollama_raise_no_alarm(smol, tmp_path):
+    with ollama.serving(tmp_path) as server:
+        server.create("smol", smol("Q8_0"), "PARAMETER num_thread 1", "PARAMETER num_ctx 512")
+        run = Server(smol("Q8_0"), server.url).run(QUESTION, 24)
+    found = qdiff.diagnose(run, smol("Q8_0"), prompt=QUESTION, threads=1)
+    assert (found.verdict, found.basis) == ("expected", "top-logprobs")
