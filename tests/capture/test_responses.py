@@ -51,7 +51,7 @@ def test_a_response_with_only_text_is_judged_by_its_text(read, smol, tmp_path):
         json.dumps({"response": qdiff.record(model, prompt, 6, hash_model=False).text})
     )
     found = qdiff.diagnose(saved, model, prompt=prompt, threads=1)
-    assert (found.verdict, found.basis, len(found.choices)) == ("expected", "text", 6)
+    assert (found.verdict, found.basis, len(found.choices)) == ("identical", "text", 6)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """What a server's response says, whichever API it came through."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,7 +68,9 @@ def _add(reply: Reply, chunk: dict[str, Any]) -> None:
         return  # Another of several streamed choices.
     message = choice.get("message", choice.get("delta"))
     if message is None:
-        reply.text += choice.get("text", choice.get("response", choice.get("content")))
+        reply.text += choice[
+            next((key for key in ("text", "response") if key in choice), "content")
+        ]
     else:
         reply.text += message.get("content") or ""
     reply.steps += _steps(choice.get("logprobs") or choice.get("completion_probabilities") or [])
@@ -105,5 +106,5 @@ def _candidate(entry: dict[str, Any]) -> Candidate:
         id_, token = token.removeprefix("token_id:"), ""
     piece = bytes(list(entry["bytes"])) if entry.get("bytes") and token else token.encode()
     # Servers write a probability of 0 as -9999, or as the lowest float.
-    is_known = logprob is not None and (math.isnan(logprob) or logprob > -9000)
-    return Candidate(None if id_ is None else int(id_), piece, float(logprob) if is_known else None)
+    known = None if logprob is None or logprob <= -9000 else float(logprob)
+    return Candidate(None if id_ is None else int(id_), piece, known)

@@ -114,6 +114,8 @@ def pack_overrides(overrides: list[tuple[str, int, Any]]) -> bytes:
     """An array of `llama_model_kv_override`, which ends with an empty key."""
     codes = ("q120x", "d120x", "?127x", "128s")
     return b"".join(
-        struct.pack(f"i128s4x{codes[tag]}", tag, key.encode(), x.encode() if tag == 3 else x)
+        struct.pack(
+            f"i128s4x{codes[tag]}", tag, key.encode(), x.encode() if isinstance(x, str) else x
+        )
         for key, tag, x in [*overrides, ("", 0, 0)]
     )

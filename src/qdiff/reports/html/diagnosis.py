@@ -23,10 +23,11 @@ DECADES = 7  # Of relative error that the grid's shades span, up to 1.
 
 
 def diagnosis_page(found: Diagnosis, file: ModelFile, run: Run | None = None) -> str:
+    engine = engine_name(run) if run else None
     about = [
         ("model", f"{file.path.name}, SHA-256 {file.sha256()}"),
         ("run", run.path.name if run and run.path else None),
-        ("engine", engine_name(run) if run else None),
+        ("engine", engine),
         ("machine", run.machine if run else None),
         ("judged from", found.basis.replace("top-logprobs", "the top log-probabilities")),
     ]
@@ -35,7 +36,7 @@ def diagnosis_page(found: Diagnosis, file: ModelFile, run: Run | None = None) ->
         findings.verdict(found, place(found)),
         sections(found, Tokenizer(file), run),
         section("About this run", facts(about)),
-        subtitle=" · ".join(filter(None, (file.path.name, run and engine_name(run)))),
+        subtitle=" · ".join(filter(None, (file.path.name, engine))),
     )
 
 

@@ -65,7 +65,7 @@ class Plot:
         self.x, self.y, self.width, self.height = x, y, width, height
         longest = max((len(text) for _, text in y.ticks), default=0)
         self.left = min(7 * longest + (34 if y.label else 14), width // 2)
-        self.right, self.top, self.bottom = width - 20, 10, height - 40
+        self.right, self.top, self.bottom = width - 20, 20, height - 40
         self._marks: list[Markup] = []
 
     def line(self, points: Iterable[tuple[float, float]], colour: str, steps: bool = False) -> None:
@@ -95,7 +95,7 @@ class Plot:
         at, flipped = self._place(x, self.y.low)[0], self.x.fraction(x) > 0.75
         self._marks += [
             tag("path", d=f"M{at} {self.top}V{self.bottom}", class_=f"rule {colour}"),
-            _text(label, at + (-6 if flipped else 6), self.top + 11, "end" if flipped else "start"),
+            _text(label, at, self.top - 7, "end" if flipped else "start"),
         ]
 
     def render(self, description: str, legend: Iterable[tuple[str, str]] = ()) -> Markup:
