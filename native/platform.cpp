@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <system_error>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -48,7 +49,7 @@ std::vector<const Kernels*> usable_kernels() {
 #ifdef QDIFF_SANITIZE
 
 // AddressSanitizer guards only the heap.
-Pages::Pages(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
+Pages::Pages(size_t bytes, bool) : bytes_(std::max<size_t>(bytes, 1)) {
   if (posix_memalign(reinterpret_cast<void**>(&data_), 64, bytes_)) throw std::bad_alloc();
   std::memset(data_, 0, bytes_);
 }
@@ -57,8 +58,8 @@ Pages::~Pages() { std::free(data_); }
 
 #else
 
-Pages::Pages(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
-  const int flags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
+Pages::Pages(size_t bytes, bool sparse) : bytes_(std::max<size_t>(bytes, 1)) {
+  const int flags = MAP_PRIVATE | MAP_ANON | (sparse ? MAP_NORESERVE : 0);
   void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<uint8_t*>(mapped);
@@ -84,6 +85,21 @@ DefaultFloats::DefaultFloats() : saved_(0) {}
 DefaultFloats::~DefaultFloats() {}
 void relax() {}
 #endif
+
+Thread::Thread(std::function<void()> body) : body_(std::move(body)) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 2 << 20);
+  const auto start = [](void* self) -> void* {
+    static_cast<Thread*>(self)->body_();
+    return nullptr;
+  };
+  const int error = pthread_create(&handle_, &attributes, start, this);
+  pthread_attr_destroy(&attributes);
+  if (error) throw std::system_error(error, std::generic_category());
+}
+
+Thread::~Thread() { pthread_join(handle_, nullptr); }
 
 int process_id() { return getpid(); }
 

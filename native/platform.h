@@ -1,8 +1,11 @@
 // Everything that depends on the operating system or asks the CPU what it is.
 #pragma once
 
+#include <pthread.h>
+
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "kernels/interface.h"
@@ -16,7 +19,8 @@ std::vector<const Kernels*> usable_kernels();
 // which stream faster.
 class Pages {
  public:
-  explicit Pages(size_t bytes);
+  // `sparse` memory may never all be touched, so the system need not have room for it.
+  explicit Pages(size_t bytes, bool sparse = false);
   ~Pages();
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
@@ -37,6 +41,19 @@ class DefaultFloats {
 
  private:
   uint64_t saved_;
+};
+
+// A thread with room for the kernels' stack frames, which std::thread cannot ask for and musl's
+// default lacks. It is joined when it is destroyed.
+class Thread {
+ public:
+  explicit Thread(std::function<void()> body);
+  ~Thread();
+  Thread(const Thread&) = delete;
+
+ private:
+  std::function<void()> body_;
+  pthread_t handle_;
 };
 
 // Tells the core that this is a waiting loop.

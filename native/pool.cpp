@@ -1,8 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
-
-#include "platform.h"
+#include <thread>
 
 namespace qdiff {
 namespace {
@@ -28,7 +27,7 @@ void pause_for(int spins) { spins < kSpins ? relax() : std::this_thread::yield()
 
 Pool::Pool(int threads) : shares_(threads), owner_(process_id()) {
   try {
-    for (int i = 1; i < threads; i++) sleepers_->workers.emplace_back(&Pool::serve, this, i);
+    for (int i = 1; i < threads; i++) sleepers_->workers.emplace_back([this, i] { serve(i); });
   } catch (...) {
     stop();
     throw;
@@ -50,7 +49,7 @@ void Pool::stop() {
     job_++;
   }
   sleepers_->wake.notify_all();
-  for (auto& worker : sleepers_->workers) worker.join();
+  sleepers_->workers.clear();
 }
 
 void Pool::run(int count, const void* task, void (*call)(const void*, int)) {

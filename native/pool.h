@@ -7,10 +7,12 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
+
+#include "platform.h"
 
 namespace qdiff {
 
@@ -38,7 +40,7 @@ class Pool {
   struct Sleepers {
     std::mutex mutex;
     std::condition_variable wake;
-    std::vector<std::thread> workers;
+    std::list<Thread> workers;
   };
 
   void run(int count, const void* task, void (*call)(const void*, int));

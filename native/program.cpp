@@ -50,7 +50,7 @@ uint8_t* Cache::layer(int index, size_t tile_bytes) {
   if (size_t(index) >= layers_.size()) layers_.resize(index + 1);
   Layer& layer = layers_[index];
   if (!layer.pages) {
-    layer = {std::make_unique<Pages>(ceil_div(capacity, kTile) * tile_bytes), tile_bytes};
+    layer = {std::make_unique<Pages>(ceil_div(capacity, kTile) * tile_bytes, true), tile_bytes};
   }
   if (layer.tile_bytes != tile_bytes) throw std::invalid_argument("the cache is another graph's");
   return layer.pages->data();

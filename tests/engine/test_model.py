@@ -90,6 +90,23 @@ def test_a_forked_child_can_use_the_model(model):
     assert queue.get()
 
 
+def test_a_paused_stream_refuses_a_session_that_was_used_meanwhile(model):
+    session = model.session(128)
+    for start in (lambda: model.stream(IDS, 4, session=session), lambda: session.feed_stream(IDS)):
+        stream = start()
+        next(stream)
+        model.generate([1, 2, 3], 2, session=session)
+        with pytest.raises(QdiffError, match="was paused"):
+            next(stream)
+        np.testing.assert_array_equal(session.feed([4]), model.logits(session.tokens, last=1))
+
+
+def test_a_tensor_that_the_forward_pass_would_ignore_is_refused(seeded):
+    file = open_model(seeded())
+    with pytest.raises(QdiffError, match=r"blk\.1\..* has no place"):
+        qdiff.load(replace(file, metadata={**file.metadata, "llama.block_count": 1}))
+
+
 def test_bad_input_is_named(model, seeded, monkeypatch):
     other = qdiff.load(seeded(), context=8)
     for call, message in [
@@ -98,12 +115,14 @@ def test_bad_input_is_named(model, seeded, monkeypatch):
         (lambda: model.logits([-1]), "-1 is out of range"),
         (lambda: model.logits("text"), "sequence of integers"),
         (lambda: model.logits([[1, 2]]), "sequence of integers"),
-        (lambda: model.logits([1], last=-1), "0 or more"),
+        (lambda: model.logits([1], last=-1), "last is -1"),
         (lambda: other.generate(IDS), "past the context"),
         (lambda: model.session(4).feed(IDS), "past the context"),
         (lambda: model.generate(IDS, session=other.session()), "another model's"),
         (lambda: model.taps(IDS, ["blk.9.attn"]), "no tap"),
-        (lambda: qdiff.load(seeded(), threads=0), "0 threads"),
+        (lambda: qdiff.load(seeded(), threads=0), "threads is 0"),
+        (lambda: model.generate(IDS, 2.5), "whole number"),
+        (lambda: qdiff.load(seeded(), context=4e3), "whole number"),
     ]:
         with pytest.raises(QdiffError, match=message):
             call()

@@ -45,6 +45,7 @@ def test_bad_input_is_named(packed, seeded):
     for call, message in [
         (lambda: QMatMul(packed, "Q4", (70, 96)), "unknown format"),
         (lambda: QMatMul(packed, "Q8_0", (70, 96)), "bytes, not"),
+        (lambda: QMatMul(np.ones((2, 32), np.int32), "F32", (2, 32)), "which is not F32"),
         (lambda: QMatMul(packed, "Q4_0", (96, 70)), "whole blocks"),
         (lambda: QMatMul(packed, "Q4_0", (70, 96))(np.ones(95)), "last axis must be 96"),
         (lambda: QMatMul.from_gguf(seeded(), "output_norm.weight"), "no matrix"),

@@ -95,7 +95,7 @@ def read_architecture(file: ModelFile) -> Architecture:
         width=width,
         head_size=head_size,
         epsilon=header.real("attention.layer_norm_rms_epsilon", 1e-20, 1),
-        attention_scale=header.real("attention.scale", 0, 1, 0.0) or 1 / math.sqrt(scaled_by),
+        attention_scale=header.real("attention.scale", 0, 0.5, 0.0) or 1 / math.sqrt(scaled_by),
         embedding_scale=math.sqrt(width) if family.scales_embeddings else 1.0,
         layers=tuple(map(Layer, heads, kv_heads, hidden, rotations, windows)),
     )

@@ -30,6 +30,7 @@ class ForwardPass(Builder):
         self.tensors, self.model = file.tensors, architecture
         self.tokens, self.wanted = tokens, wanted
         self.angles = angle_inputs(architecture)
+        self.unread = {name for name in file.tensors if name.startswith(("blk.", "output"))}
 
     def build(self) -> Graph:
         narrows_early = self.setup.numerics.narrows == "last-layer"
@@ -52,9 +53,13 @@ class ForwardPass(Builder):
         head = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
         weights = self.tensor(head, self.model.vocabulary, x.width)
         bias = self.bias("output", self.model.vocabulary)
-        return self.graph(
-            self.matmul("logits", x, weights, bias, self.wanted if narrows_early else 1)
-        )
+        logits = self.matmul("logits", x, weights, bias, self.wanted if narrows_early else 1)
+        if self.unread:  # To ignore it would give wrong logits in silence.
+            raise QdiffError(
+                f"the tensor {min(self.unread)!r:.60} has no place in a {self.model.name} of "
+                f"{len(self.model.layers)} layers. Download or convert the model again."
+            )
+        return self.graph(logits)
 
     def attention(self, at: str, index: int, x: Node) -> Node:
         layer, size, numerics = self.model.layers[index], self.model.head_size, self.setup.numerics
@@ -99,6 +104,7 @@ class ForwardPass(Builder):
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensors.get(name)
+        self.unread.discard(name)
         if tensor is None or tensor.shape != shape:
             found = "is missing" if tensor is None else f"has the shape {tensor.shape}"
             raise QdiffError(

@@ -45,18 +45,18 @@ def decode(
     while pending:
         logits = feed_together([sessions[index] for index in pending], list(pending.values()), 1)
         for index, (row,) in zip(list(pending), logits, strict=True):
-            position = len(sessions[index])
-            token = sampling.choose(row, position)
+            session = sessions[index]
+            token = sampling.choose(row, len(session))
             stops = not ignore_eos and token in tokenizer.stop_ids
             text = "" if stops else streams[index].push(token)
             pending[index] = [token]
-            if stops or position in (
-                len(prompts[index]) + max_tokens - 1,
-                sessions[index].capacity,
-            ):
+            if stops or len(session) >= min(len(prompts[index]) + max_tokens - 1, session.capacity):
                 text += streams[index].finish()
                 del pending[index]
+            changes = session._changes
             yield index, Step(token, text, row)
+            if index in pending:
+                session._require_unchanged(changes)
 
 
 def collect(

@@ -12,7 +12,7 @@ from qdiff.engine.generation import Generation, Step, collect, decode
 from qdiff.engine.runner import Feed, Runner
 from qdiff.engine.sampling import Sampling
 from qdiff.engine.session import Session, checked_ids, feed_together
-from qdiff.errors import QdiffError
+from qdiff.errors import QdiffError, require_count
 from qdiff.files.model_file import ModelFile, open_model
 from qdiff.numerics.setup import Setup
 from qdiff.text.tokenizer import Tokenizer
@@ -35,8 +35,8 @@ def load(
     and `isa` to `QDIFF_ISA` or else the best instruction set of this CPU.
     """
     setup = Setup.parse(setup)
-    if context is not None and context < 1:
-        raise QdiffError(f"the context is {context}. Give it room for at least one token.")
+    if context is not None:
+        require_count("the context", context, 1)
     file = model if isinstance(model, ModelFile) else open_model(model)
     return Model(Runner(file, setup, open_backend(setup, threads, isa)), context)
 
@@ -56,8 +56,8 @@ class Model:
 
     def session(self, capacity: int | None = None) -> Session:
         """An empty sequence with room for `capacity` tokens, by default the whole context."""
-        if capacity is not None and capacity < 1:
-            raise QdiffError(f"the capacity is {capacity}. Give it room for at least one token.")
+        if capacity is not None:
+            require_count("the capacity", capacity, 1)
         return Session(self.runner, min(capacity or self.context, self.context))
 
     def logits(self, ids: Iterable[int], last: int | None = None) -> Floats:
@@ -143,8 +143,7 @@ class Model:
         session: Session | None,
         ignore_eos: bool,
     ) -> Iterator[tuple[int, Step]]:
-        if max_tokens < 0:
-            raise QdiffError(f"cannot generate {max_tokens} tokens. Ask for 0 or more.")
+        require_count("max_tokens", max_tokens)
         if session is None:
             sessions = [self.session(len(prompt) + max_tokens) for prompt in prompts]
         elif session._runner is self.runner:

@@ -17,6 +17,8 @@ from qdiff.numerics import exact
 from qdiff.numerics.rules import MatMulRule
 from qdiff.numerics.setup import Setup
 
+OWN_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
 
 class QMatMul:
     """`x @ weights.T` under a setup. The weights stay packed, unless it says `+deq` or `+deq16`.
@@ -26,7 +28,7 @@ class QMatMul:
 
     def __init__(
         self,
-        data: bytes | Floats | ArrayLike,
+        data: bytes | ArrayLike,
         format: str,
         shape: tuple[int, int],
         setup: str | Setup = "exact",
@@ -59,7 +61,7 @@ class QMatMul:
 
     @property
     def form(self) -> str:
-        """ "packed", "deq" (float32) or "deq16" (float16)."""
+        """One of "packed", "deq" (float32) and "deq16" (float16)."""
         return self.setup.form
 
     @property
@@ -101,9 +103,11 @@ def _tensor(data: bytes | ArrayLike, name: str, rows: int, columns: int) -> Tens
         raise QdiffError(
             f"the shape is {(rows, columns)}. {name} needs rows of whole blocks of {held.block}."
         )
-    packed = (
-        np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.ascontiguousarray(data)
-    )
+    packed = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else np.asarray(data)
+    if packed.dtype not in (np.uint8, OWN_TYPES.get(name, np.uint8)):
+        raise QdiffError(f"the data is {packed.dtype}, which is not {name}. Give its bytes.")
+    if packed.flags.writeable or not packed.flags.c_contiguous:
+        packed = packed.copy()  # Some back ends read it again later.
     if packed.nbytes != rows * held.row_bytes(columns):
         raise QdiffError(
             f"{rows} x {columns} weights in {name} take {rows * held.row_bytes(columns)} bytes, "

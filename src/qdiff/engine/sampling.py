@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.errors import QdiffError
+from qdiff.errors import QdiffError, require_count
 from qdiff.numerics import exact
 
 
@@ -23,12 +23,12 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        require_count("top-k", self.top_k)
+        require_count("the seed", self.seed, 0, 2**64 - 1)
         for holds, rule in (
             (0 <= self.temperature < math.inf, "the temperature must be 0 or more"),
-            (self.top_k >= 0, "top-k must be 0 (off) or more"),
             (0 < self.top_p <= 1, "top-p must be above 0 and at most 1"),
             (0 <= self.min_p <= 1, "min-p must be from 0 to 1"),
-            (0 <= self.seed < 2**64, "the seed must be from 0 to 2^64 - 1"),
         ):
             if not holds:
                 raise QdiffError(f"{rule}.")
@@ -44,7 +44,7 @@ class Sampling:
         if self.temperature == 0:
             return best
 
-        steepness = np.float32(min(float(exact.LOG2_E) / self.temperature, 2.0**64))
+        steepness = np.float32(min(float(exact.LOG2_E) / float(self.temperature), 2.0**64))
         with np.errstate(over="ignore"):
             odds = exact.exp2(exact.flush((logits - logits[best]) * steepness))
         weights = np.rint(odds * np.float32(2**32)).astype(np.int64)
@@ -55,7 +55,9 @@ class Sampling:
         if self.top_k or self.top_p < 1:
             ids = ids[np.argsort(-logits[ids], kind="stable")][: self.top_k or None]
             running = np.cumsum(weights[ids])
-            ids = np.sort(ids[: np.searchsorted(running, math.ceil(running[-1] * self.top_p)) + 1])
+            ids = np.sort(
+                ids[: np.searchsorted(running, math.ceil(int(running[-1]) * float(self.top_p))) + 1]
+            )
         ids = ids[weights[ids] >= math.ceil(self.min_p * 2**32)]
 
         running = np.cumsum(weights[ids])

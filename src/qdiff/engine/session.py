@@ -7,7 +7,7 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.engine.runner import Feed, Runner
-from qdiff.errors import QdiffError
+from qdiff.errors import QdiffError, require_count
 
 
 def checked_ids(ids: Iterable[int], vocabulary: int, room: int) -> list[int]:
@@ -39,6 +39,7 @@ class Session:
         self._runner = runner
         self._cache = runner.new_cache(capacity)
         self._tokens: list[int] = []
+        self._changes = 0
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -54,10 +55,7 @@ class Session:
 
     def feed_stream(self, ids: Iterable[int], last: int | None = None) -> Iterator[Floats]:
         """As `feed`, but yields the rows in blocks as they are computed, and holds none."""
-        feed = self._prepare(ids, last)
-        for _, values in self._runner.call([feed]):
-            yield values["logits"].astype(np.float32, copy=False)
-        self._tokens += feed.ids
+        return self._stream(self._prepare(ids, last), self._changes)
 
     def keep_prefix(self, ids: Iterable[int]) -> int:
         """Forget all but the longest start shared with `ids`, and return its length."""
@@ -67,12 +65,28 @@ class Session:
                 break
             shared += 1
         del self._tokens[shared:]
+        self._changes += 1
         return shared
+
+    def _stream(self, feed: Feed, changes: int) -> Iterator[Floats]:
+        self._require_unchanged(changes)
+        for _, values in self._runner.call([feed]):
+            yield values["logits"].astype(np.float32, copy=False)
+            self._require_unchanged(changes)
+        self._tokens += feed.ids
+
+    def _require_unchanged(self, changes: int) -> None:
+        """For a generator that resumes: its cache must be as it left it."""
+        if self._changes != changes:
+            raise QdiffError(
+                "the session was used while this stream was paused. Give each its own session."
+            )
 
     def _prepare(self, ids: Iterable[int], last: int | None) -> Feed:
         tokens = checked_ids(ids, self._runner.architecture.vocabulary, self.capacity - len(self))
-        if last is not None and last < 0:
-            raise QdiffError(f"last is {last}. Ask for 0 or more rows of logits.")
+        if last is not None:
+            require_count("last", last)
+        self._changes += 1
         wanted = len(tokens) if last is None else min(last, len(tokens))
         return Feed(self._cache, len(self), tokens, wanted)
 

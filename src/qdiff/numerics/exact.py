@@ -25,7 +25,7 @@ GELU = np.array([2.3022082, 0.10294324], f32)  # 2 * sqrt(2 / pi) * log2(e) * (1
 
 NOT_FINITE = (
     "the model's weights or activations hold an infinity or a NaN, which has no exact answer. "
-    "Run it under f32 to see where."
+    "Its taps under f32 show the first layer that does."
 )
 
 

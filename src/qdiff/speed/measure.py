@@ -93,6 +93,9 @@ def bench(
         for race in races:
             race.lap(file.path)
 
+    if len({peer.name for peer in peers}) < len(peers):  # Builds of one commit.
+        for peer in peers:
+            peer.name = str(peer.path)
     backend = timers[0].model.runner.backend
     return Speeds(
         file.path.name,

@@ -28,7 +28,10 @@ class CpuBackend:
         self.isa, self.threads = choose_isa(isa), choose_threads(threads)
         plural = "s" * (self.threads > 1)
         self.description = f"{cpu_name()}, {self.isa}, {self.threads} thread{plural}"
-        self.machine = _native.Machine(self.isa, self.threads)
+        try:
+            self.machine = _native.Machine(self.isa, self.threads)
+        except RuntimeError as error:
+            raise QdiffError(f"cannot start {self.threads} threads: {error}. Use fewer.") from None
         self.matrices: dict[Weights, Any] = {}
 
     def compile(self, graph: Graph) -> "CpuProgram":

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from qdiff import _native  # type: ignore[attr-defined]
-from qdiff.errors import QdiffError
+from qdiff.errors import QdiffError, require_count
 
 MAX_THREADS = 1024
 
@@ -30,8 +30,8 @@ def choose_isa(isa: str | None) -> str:
 
 
 def choose_threads(threads: int | None) -> int:
-    if threads is not None and not 1 <= threads <= MAX_THREADS:
-        raise QdiffError(f"cannot run on {threads} threads. Choose from 1 to {MAX_THREADS}.")
+    if threads is not None:
+        require_count("the number of threads", threads, 1, MAX_THREADS)
     return threads or default_threads()
 
 
