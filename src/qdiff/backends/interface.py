@@ -21,7 +21,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Embeddings as the file holds them, for a back end that says `unpacks_inputs = True`.
+    """Embeddings as the file holds them, for a back end that decodes them itself.
 
     They stand for `decode(data) * scale`, under `exact` flushed before and after the product.
     """
@@ -42,6 +42,7 @@ class Program(Protocol):
 class Backend(Protocol):
     description: str  # The hardware and the kernels that run, for people.
     step_tokens: int  # The most tokens in a step. Longer calls are cut into steps.
+    unpacks_inputs: bool  # Whether it takes the embeddings as `PackedRows`.
 
     def compile(self, graph: Graph) -> Program:
         """Load the graph's weights, unless an earlier graph did, and plan its steps."""

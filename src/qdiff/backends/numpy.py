@@ -22,6 +22,7 @@ Cache = dict[int, tuple[Floats, Floats]]  # Keys and values by layer: [positions
 class NumpyBackend:
     description = "NumPy"
     step_tokens = 512
+    unpacks_inputs = False
 
     def __init__(self) -> None:
         self._kept: dict[tuple[object, ...], list[Floats]] = {}

@@ -39,7 +39,6 @@ class Runner:
         self._angles = angle_inputs(self.architecture)
         self._embeddings = file.tensors["token_embd.weight"]
         self._looked_up = 0
-        self._packs = getattr(backend, "unpacks_inputs", False)
         self._samples = {t.format: t for t in file.tensors.values() if len(t.shape) == 2}.values()
         self._by_rules: dict[object, Graph] = {}
         self._by_counts: dict[tuple[int, int], Graph] = {}
@@ -104,7 +103,7 @@ class Runner:
         for step in self._steps(feeds):
             parts = list(step.values())
             segments = [Segment(p.cache, p.start, len(p.ids), p.wanted) for p in parts]
-            values = program.run(self.inputs(parts, self._packs), segments)
+            values = program.run(self.inputs(parts, self.backend.unpacks_inputs), segments)
             if self.setup.is_exact and not np.isfinite(values["logits"]).all():
                 raise QdiffError(exact.NOT_FINITE)
             row = 0

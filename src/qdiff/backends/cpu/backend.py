@@ -23,6 +23,7 @@ MAX_POSITIONS = 1 << 30  # The executor counts positions in 32 bits.
 
 class CpuBackend:
     step_tokens: int = _native.STEP_TOKENS
+    unpacks_inputs = False
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         self.isa, self.threads = choose_isa(isa), choose_threads(threads)

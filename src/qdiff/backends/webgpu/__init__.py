@@ -21,6 +21,7 @@ def list_devices() -> list[Adapter]:
 
 class WebGpuBackend:
     step_tokens = 512
+    unpacks_inputs = False
 
     def __init__(self, driver: str | None = None) -> None:
         """`driver` is "metal" or "vulkan" to insist on one."""
