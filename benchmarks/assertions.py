@@ -11,6 +11,7 @@ from pathlib import Path
 import qdiff
 from qdiff.capture import LlamaCpp
 from qdiff.testing import assert_greedy_text, assert_logits_close
+from qdiff.testing.assertions import USUAL
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.texts import paragraphs
@@ -34,7 +35,7 @@ def main() -> None:
     parser.add_argument("-t", type=int, default=1, help="threads")
     args = parser.parse_args()
 
-    judge = qdiff.Judge(args.model, threads=args.t)
+    judge = qdiff.Judge(args.model, threads=args.t, allow=USUAL)
     encode = qdiff.load(judge.file, "reference").tokenizer.encode
     prompts = [encode(text)[: 4 + index % 9] for index, text in enumerate(paragraphs())]
     prompts = list(dict.fromkeys(map(tuple, prompts)))

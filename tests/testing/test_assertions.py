@@ -4,6 +4,7 @@ from support import llama_cpp, peers
 
 import qdiff
 from qdiff.testing import assert_greedy_text, assert_logits_close
+from qdiff.testing.assertions import USUAL
 
 IDS = list(range(100, 116))
 
@@ -24,6 +25,14 @@ def test_only_the_allowed_roundings_pass(path):
     assert_logits_close(logits_of(path, "llamacpp-metal"), IDS, path, allow="half-precision")
     with pytest.raises(AssertionError, match="activation-quantization"):
         assert_logits_close(rounded, IDS, path, allow=["half-precision"])
+
+
+def test_a_quantized_cache_must_be_asked_for(path):
+    with llama_cpp.engine(path, "-fa on -ctk q4_0 -ctv q4_0") as engine:
+        logits = engine.run(IDS, 0).logits
+    assert_logits_close(logits, IDS, path, allow=["cache-quantization", *USUAL])
+    with pytest.raises(AssertionError):
+        assert_logits_close(logits, IDS, path)
 
 
 def test_a_failure_prints_the_diagnosis(path):

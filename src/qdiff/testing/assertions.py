@@ -23,6 +23,8 @@ from qdiff.text.tokenizer import Tokenizer
 
 Source = str | os.PathLike[str] | ModelFile | Model | Judge
 
+# No engine quantizes its cache unasked, and the error of a 4-bit one is wide enough to hide a bug.
+USUAL = ("activation-quantization", "half-precision")
 # Two honest draws of 8-bit noise on a few tokens can differ in size by nearly this much.
 SPREADS = 3.0
 
@@ -37,8 +39,8 @@ def assert_logits_close(
 ) -> Diagnosis:
     """Assert that `logits`, for the last positions of `tokens`, are right up to rounding.
 
-    `allow` names the acceptable roundings by their causes; by default all. `batch_sizes` gives the
-    tokens in each call of the engine; by default there was one call.
+    `allow` names the acceptable roundings by their causes; by default all but a quantized cache.
+    `batch_sizes` gives the tokens in each call of the engine; by default there was one call.
     """
     __tracebackhide__ = True
     judge, ids = judge_of(model, allow), shapes.integers("tokens", as_array(tokens), 1)
@@ -107,7 +109,7 @@ def judge_of(model: Source, allow: Iterable[str] | None) -> Judge:
         if allow is not None:
             raise QdiffError("a Judge has its own allowed roundings. Give `allow` to it instead.")
         return model
-    causes = None if allow is None else frozenset([allow] if isinstance(allow, str) else allow)
+    causes = frozenset(USUAL if allow is None else [allow] if isinstance(allow, str) else allow)
     file = model.file if isinstance(model, Model) else model
     file = file if isinstance(file, ModelFile) else open_model(file)
     stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in file.paths)
