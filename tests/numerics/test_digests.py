@@ -1,6 +1,8 @@
 """The bits of `exact:1`, on every back end. Users hold such digests: never change one."""
 
 import json
+import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 from support.backends import TARGETS, backend_for, model_on
 
 from qdiff import Sampling
+from qdiff.cli import main
 from qdiff.making.seeded import SHAPES
 
 PINNED = json.loads(Path(__file__).with_name("exact-1.json").read_text())
@@ -47,3 +50,10 @@ def test_seeded_digests_never_change(backend, seeded, case):
 @pytest.mark.parametrize("quantization", PINNED["smol"])
 def test_smollm2s_digests_never_change(backend, smol, quantization):
     assert smol_digest(backend, smol, quantization) == PINNED["smol"][quantization]
+
+
+def test_the_readmes_command_prints_the_readmes_digest_on_smollm2(capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    command = re.search(r"^qdiff (run .* --digest)$", readme, re.MULTILINE)[1]
+    assert main(shlex.split(command)) == 0
+    assert f"`{capsys.readouterr().out.splitlines()[-1]}`" in readme
