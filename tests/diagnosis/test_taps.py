@@ -61,6 +61,10 @@ def test_the_residual_stream_alone_gives_the_layer(path, judge, eight_bit):
     assert (*place(found), found.causes) == ("bug", 1, "out", ("rope-base",))
 
 
+def test_a_small_unknown_bug_in_every_layer_does_not_pass_for_f16(path, judge):
+    assert place(judge.diagnose(tapped_run_of(path, Bug(score_scale=1.002)))) == ("bug", 0, "attn")
+
+
 def test_inherited_error_stands_apart_from_an_operations_own(path, judge):
     found = judge.diagnose(tapped_run_of(path, Bug(gelu=True, layer=1)))
     later = next(o for o in found.operations if o.tap == "blk.3.ffn_down")

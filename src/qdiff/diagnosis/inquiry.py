@@ -64,6 +64,7 @@ class Inquiry:
             if not found and is_settled(plain.likenesses):
                 search = self._search(plain)
                 search.try_subtle(self.case.faults, self.scene)
+                found = self._blame(search, plain)
         self.tests += search.tests
         return found or plain
 
@@ -84,7 +85,7 @@ class Inquiry:
 
         def direction(variant: Variant) -> Floats | None:
             effect = self.trial.effect(variant)
-            return effect and self.trial.even(effect)
+            return self.trial.even(effect) if effect else None
 
         others = [
             like.error for like in account.likenesses if like.rounding.common and not like.shown

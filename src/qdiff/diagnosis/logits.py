@@ -15,6 +15,7 @@ from qdiff.diagnosis.spread import HINTED, Likeness
 from qdiff.diagnosis.text import choices, margin_noise
 
 SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
+SUSPECT_SHARE = 0.25  # The same, for the share of the error that a near miss explains.
 
 
 def measure(case: Case, seen: Observation, account: Account | None = None) -> Diagnosis:
@@ -101,7 +102,8 @@ def _honest(inquiry: Inquiry, fit: Likeness, found: Diagnosis) -> Diagnosis:
         cure = f"Turn that rounding off, or allow {' and '.join(forbidden)}."
         return replace(found, verdict="bug", causes=forbidden, summary=summary, next_step=cure)
     for test in inquiry.tests:
-        if test.slope > max(0.5, SUSPECT * test.uncertainty) and not test.excluded:
+        leans = test.slope > max(0.5, SUSPECT * test.uncertainty)
+        if leans and (not test.excluded or test.explained > SUSPECT_SHARE):
             summary = f"The error has an honest size, but leans towards {test.variant.words}."
             return replace(found, summary=summary, next_step=wording.more(seen))
 

@@ -67,6 +67,7 @@ class Observation:
 
     @staticmethod
     def _tops(run: Run) -> tuple[Integers, Floats]:
+        ids: Integers
         if run.logits is not None:  # A sampler has already cut off the tail.
             ids = np.broadcast_to(np.arange(run.logits.shape[1]), run.logits.shape)
             values, usable = run.logits, run.logits > FORBIDDEN
@@ -75,8 +76,8 @@ class Observation:
             assert run.top_logprobs is not None
             ids, values, usable = run.top_ids, run.top_logprobs, _usable(run)
         order = np.argsort(np.where(usable, -values, np.inf), axis=1, kind="stable")[:, :TOP]
-        ids, values, usable = (np.take_along_axis(x, order, 1) for x in (ids, values, usable))
-        return np.where(usable, ids, -1), np.where(usable, values, 0)
+        ids, values = np.where(usable, ids, -1), np.where(usable, values, 0)
+        return np.take_along_axis(ids, order, 1), np.take_along_axis(values, order, 1)
 
     def _row(self, index: int, truth: Floats) -> tuple[Integers, Floats, Floats]:
         """A row's ids, their values, and their errors less the median error."""

@@ -155,13 +155,17 @@ class Examination:
             taps = [tap for tap in self.own if tap not in self.fits and self._may_be(narrow, tap)]
             for tap, shaken in self.replay.sensitivities(taps, precision).items():
                 slack = ATTENTION_SLACK if self.replay.attentions(tap) else NARROW_SLACK
-                # A sum that is kept in the narrow type is rounded once for each term.
-                ops = [node.op for node in self.replay.nodes(tap)]
-                terms = max((op.weights.columns for op in ops if isinstance(op, MatMul)), default=0)
-                summed = precision * math.sqrt(terms) / 2 * (narrow == HALF)
-                if self.sizes[tap] <= max(slack * math.hypot(rms(shaken), precision), 3 * summed):
+                bound = slack * math.hypot(rms(shaken), precision)
+                if self.sizes[tap] <= max(bound, self._half_sum_bound(tap)):
                     words = f"{narrow.name} arithmetic"
                     self.fits[tap] = Fit(words, (HALF_PRECISION,), self.nearest[tap])
+
+    def _half_sum_bound(self, tap: str) -> float:
+        """A sum that is kept in f16 is rounded once for each term, and so ends as an f16."""
+        ops = [node.op for node in self.replay.nodes(tap)]
+        terms = max((op.weights.columns for op in ops if isinstance(op, MatMul)), default=0)
+        is_half = narrowest_float(self.replay.observed[tap]) == HALF
+        return 1.5 * PRECISIONS[HALF] * math.sqrt(terms) * is_half
 
     def _may_be(self, narrow: FloatRounding, tap: str) -> bool:
         observed = self.replay.observed
@@ -169,12 +173,14 @@ class Examination:
             narrowest_float(observed[x]) == narrow for x in (tap, *self.replay.stretches[tap][1])
         ):
             return True
-        # Flash attention, tensor cores and ggml's GELU table use f16 unseen, but in every layer.
+        # Flash attention, tensor cores and ggml's GELU table use f16 unseen, but in every row
+        # of every layer.
         ops = [node.op for node in self.replay.nodes(tap)]
         hides = any(isinstance(op, MatMul | Attention) or op == Gate("gelu") for op in ops)
         others = self.siblings(tap)
         matched = sum(self.fits[other].matched for other in others if other in self.fits)
-        return narrow == HALF and hides and matched <= len(others) / 2
+        spares_a_row = self.row_errors(tap).min() <= self._floor(tap)
+        return narrow == HALF and hides and matched <= len(others) / 2 and not spares_a_row
 
     def _allow_chaos(self) -> None:
         """Over several layers one flipped rounding grows into a fresh draw of the noise."""

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis import prompts
 from qdiff.diagnosis.executor import Executor
 from qdiff.diagnosis.prompts import Meant
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
 from qdiff.diagnosis.roundings import ORDER
+from qdiff.diagnosis.spread import CHAOTIC
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
 from qdiff.text.prompt import Prompt
@@ -31,12 +33,9 @@ def judge_pair(
     is_prompt = shared is not None and shared < max(len(run.prompt) for run in runs)
     meant = _same_text(model, a, b) if is_prompt else None
     sides = tuple(diagnose(run, prompt=meant) for run in runs)
-    evidence = (
-        []
-        if distance is None
-        else [f"On the tokens that they share, the runs are {distance:.2g} RMS apart."]
-    )
-    evidence += [f"The {n} run: {side.summary}" for n, side in zip(ORDINALS, sides, strict=True)]
+    evidence = [f"The {n} run: {side.summary}" for n, side in zip(ORDINALS, sides, strict=True)]
+    if distance is not None:
+        evidence.insert(0, f"On the tokens that they share, the runs are {distance:.2g} RMS apart.")
     found = PairDiagnosis("inconclusive", (), "", sides=sides, evidence=tuple(evidence))
 
     if off := tuple(index for index, side in enumerate(sides) if side.verdict == "bug"):
@@ -77,7 +76,7 @@ def _causes(
         return causes or (ORDER,)
     labels = {run.setup.partition("@")[0] if run.setup else None for run in runs}
     fits = [{s.rounding for s in side.spreads if s.fits} for side in sides]
-    alike = len(labels) == 1 and (fits[0] == fits[1] or errors[1] > 0.02)
+    alike = len(labels) == 1 and (fits[0] == fits[1] or errors[1] > CHAOTIC)
     return (ORDER, *causes) if alike else (*causes, ORDER)
 
 
@@ -98,7 +97,7 @@ def _distance(a: Run, b: Run, shared: int) -> float | None:
     return float(np.sqrt(np.mean(variances))) if variances else None
 
 
-def _row(run: Run, index: int) -> tuple[np.ndarray, np.ndarray]:
+def _row(run: Run, index: int) -> tuple[Integers, Floats]:
     if run.logits is not None:
         return np.arange(run.logits.shape[1]), run.logits[index]
     assert run.top_ids is not None

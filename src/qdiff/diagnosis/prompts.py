@@ -14,7 +14,8 @@ CURE = "Feed the ids that `qdiff inspect MODEL -p PROMPT` prints."
 TEMPLATE_CURE = (
     "Give both engines the same prompt: `qdiff inspect MODEL -p PROMPT` prints the file's."
 )
-EXCERPT = 40  # Characters.
+NO_BOS = "The tokens do not start with BOS, which the file asks for."
+EXCERPT, COMPARED = 40, 1000  # Characters.
 
 
 @dataclass(frozen=True)
@@ -57,19 +58,15 @@ def check_tokens(tokenizer: Tokenizer, ids: Sequence[int], meant: Meant | None) 
         if is_control and proper.count(token) > ids.count(token) and (meant or token not in ids):
             return Remark(f"The special token {tokenizer.piece(token)!r} is split as text.", True)
     lacks_bos = tokenizer.adds_bos and ids[0] != tokenizer.bos
-    if meant is None:
-        return (
-            Remark("The tokens do not start with BOS, which the file asks for.")
-            if lacks_bos
-            else None
-        )
-    return _against(tokenizer, ids, meant, lacks_bos)
+    if meant:
+        return _against(tokenizer, ids, meant, lacks_bos)
+    return Remark(NO_BOS) if lacks_bos else None
 
 
 def _against(tokenizer: Tokenizer, ids: list[int], meant: Meant, lacks_bos: bool) -> Remark:
     wanted = list(meant.prompt.ids)
     if lacks_bos and wanted[0] == tokenizer.bos:
-        return Remark("The tokens do not start with BOS, which the file asks for.", True)
+        return Remark(NO_BOS, True)
     if ids[0] == tokenizer.bos and ids[1 : len(wanted) + 1] == wanted:
         return Remark("The tokens start with a BOS that the file does not ask for.", True)
     read, text = tokenizer.decode(ids), tokenizer.decode(wanted)
@@ -85,11 +82,9 @@ def _against(tokenizer: Tokenizer, ids: list[int], meant: Meant, lacks_bos: bool
         if ids[: len(proper)] != proper:
             return Remark(_split_otherwise(tokenizer, ids, proper), True)
         return Remark(f"The engine did not use the file's chat template: {parting}.")
-    if (
-        SequenceMatcher(None, read[at:][:1000], text[at:][:1000]).find_longest_match().size
-        < min(len(text) - at, 1000) // 10
-        and at < len(text) // 2
-    ):
+    rests = read[at : at + COMPARED], text[at : at + COMPARED]
+    in_common = SequenceMatcher(None, *rests).find_longest_match().size
+    if at < len(text) // 2 and in_common < len(rests[1]) // 10:
         raise QdiffError(f"that is not the run's prompt: {parting}. Give the run's own, or none.")
     return Remark(f"The engine read another text: {parting}.", True)
 

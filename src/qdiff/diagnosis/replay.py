@@ -18,7 +18,8 @@ HEAD = "logits"
 
 def stretch(plan: Plan, tap: str, taps: Collection[str]) -> tuple[list[Node], list[str]]:
     """The nodes from the nearest other taps to `tap`, last first, and those taps."""
-    nodes, sources, waiting, seen = [], [], [tap], {tap}
+    sources: list[str] = []
+    nodes, waiting, seen = [], [tap], {tap}
     while waiting:
         nodes.append(node := plan.graph.named[waiting.pop()])
         for name in node.inputs:

@@ -104,9 +104,9 @@ class Search:
                 return
             self.test(fault, variant)
         for _ in range(REFINEMENTS):
-            if self._is_settled(fault) or not (variant := self._between(fault)):
+            if self._is_settled(fault) or not (closer := self._between(fault)):
                 return
-            self.test(fault, variant)
+            self.test(fault, closer)
 
     def test(self, fault: Fault, variant: Variant) -> Test | None:
         if variant not in self._tests:
