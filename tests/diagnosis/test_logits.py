@@ -156,6 +156,14 @@ def test_log_probabilities_and_narrow_floats_are_read_rightly(path, judge, store
     assert outcome(judge.diagnose(wrong)) == ("bug", ("rope-base",))
 
 
+def test_a_bug_in_the_last_rows_of_otherwise_exact_logits_is_a_bug(path, judge):
+    logits = qdiff.load(path, "f32", threads=1).logits(TOKENS)
+    logits[50:] = run_of(path, Bug(gelu=True)).logits[50:]
+    found = judge.diagnose(Run(TOKENS, logits))
+    assert outcome(found) == ("bug", ())
+    assert "jumps at position 50" in " ".join(found.evidence)
+
+
 def test_some_positions_are_enough(path, judge):
     positions = np.arange(5, 64, 7)
     run = Run(TOKENS, run_of(path, Bug(base=10), True).logits[positions], positions=positions)

@@ -11,7 +11,7 @@ from qdiff.diagnosis.inquiry import Account, Inquiry
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Spread
 from qdiff.diagnosis.roundings import EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
-from qdiff.diagnosis.spread import HINTED, Likeness
+from qdiff.diagnosis.spread import Likeness
 from qdiff.diagnosis.text import choices, margin_noise
 
 SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
@@ -129,7 +129,7 @@ def _unexplained(inquiry: Inquiry, likenesses: list[Likeness], found: Diagnosis)
         )
     found = found.noting(wording.misfit(likenesses) + wording.where(seen, inquiry.scene.onset))
     found = found.doubting(wording.UNKNOWN_ROUNDING)
-    if any(x.sized and (inquiry.ladder.is_thin or x.correlation > HINTED) for x in likenesses):
+    if any(x.is_hinted or (x.sized and inquiry.ladder.is_thin) for x in likenesses):
         summary = "The error has an honest size, but not the pattern of an honest rounding."
         return replace(found, summary=summary, next_step=wording.more(seen))
     summary = "No honest rounding gives this error, and no bug in the catalogue explains it."

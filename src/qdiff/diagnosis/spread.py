@@ -22,6 +22,7 @@ from qdiff.numerics.rounding import BFLOAT
 
 # An honest run's error over its emulation's: in the median row, and in the worst.
 RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
+CLOSE = 1.4  # The ratio up to which no other rounding need be tried.
 FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one rounding do.
 # Honest runs correlate with their rounding at 0.3 to 0.8, and bugs at 0 give or take 0.06.
 SHOWN, HINTED = 0.2, 0.15
@@ -43,6 +44,11 @@ class Likeness:
     shown: bool  # There is a sign of this rounding in the error, whatever else is there.
     fits: bool = False
     nearly: bool = False  # It would fit, but for a row or two.
+
+    @property
+    def is_hinted(self) -> bool:
+        """An unknown relative of this rounding would look like this."""
+        return self.sized and self.ratio < CLOSE and self.correlation > HINTED
 
 
 class Ladder:
@@ -103,7 +109,7 @@ class Ladder:
         a, b = self._trial.even(error), self._trial.even(honest)
         alike = correlation(a, b)
         # No more of the run's error can come from a rounding than that rounding gives.
-        shown = self._needed(a, b, rows) * (1 + spared) < alike < 1.5 * slack / ratio
+        shown = self._needed(a, b, rows) * (1 + spared) < alike and alike * ratio < 1.5 * slack
 
         limit = slack * rounding.reach
         typical = RATIOS[0] / slack < ratio < RATIOS[1] * limit and (shown or not spared)
@@ -146,7 +152,7 @@ class Ladder:
 
 
 def is_settled(likenesses: Iterable[Likeness]) -> bool:
-    return any(like.fits and like.shown and like.ratio < 1.4 for like in likenesses)
+    return any(like.fits and like.shown and like.ratio < CLOSE for like in likenesses)
 
 
 def best_fit(likenesses: Iterable[Likeness]) -> Likeness | None:

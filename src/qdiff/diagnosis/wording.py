@@ -77,7 +77,7 @@ def misfit(likenesses: list[Likeness]) -> str:
         like = max(sized, key=lambda like: like.correlation)
         return (
             f"That is the size of the error of {like.rounding.name} ({like.size:.2g}), but the two "
-            f"have nothing in common: their correlation is {like.correlation:.2f}."
+            f"have little in common: their correlation is {like.correlation:.2f}."
         )
     like = min(likenesses, key=lambda like: abs(np.log(like.ratio or 1.0)))
     return (
