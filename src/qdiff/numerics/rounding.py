@@ -41,7 +41,7 @@ class Blocks:
     totals: Floats | None = None  # Of each 32, where they are not the scale times the codes' sum.
 
     def floats(self) -> Floats:
-        return self.codes * np.repeat(self.scales, 32, axis=1)
+        return np.repeat(self.scales, 32, axis=1) * self.codes.astype(f32)
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,13 @@ class BlockRounding:
         scale = np.repeat(scale[..., 0], self.block // 32, axis=1)
         stored = to_half(scale) if self.half_scale else scale
         sums = codes.reshape(*scale.shape, 32).sum(-1).astype(f32)
-        totals = {
-            "codes": lambda: None,
-            "half": lambda: to_half(sums * scale),
-            "half-operands": lambda: to_half(to_half(sums) * stored),
-            "inputs": lambda: to_half(x.reshape(*scale.shape, 32).sum(-1)),
-        }[self.totals]()
+        totals = None
+        if self.totals == "half":
+            totals = to_half(sums * scale)
+        elif self.totals == "half-operands":
+            totals = to_half(to_half(sums) * stored)
+        elif self.totals == "inputs":
+            totals = to_half(x.reshape(*scale.shape, 32).sum(-1))
         return Blocks(codes.reshape(tokens, scale.shape[1] * 32), stored, totals)
 
     def floats(self, x: Floats) -> Floats:

@@ -58,7 +58,7 @@ class LlamaBench:
 
     def _run(self, *flags: str) -> str:
         try:
-            command = [self.path.absolute(), *flags]
+            command = [str(self.path.absolute()), *flags]
             done = subprocess.run(command, capture_output=True, check=False)
         except OSError as error:
             raise QdiffError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qdiff import _native  # type: ignore[attr-defined]
+import qdiff._native as _native
 from qdiff.arrays import Floats
 from qdiff.backends.cpu.host import choose_isa, choose_threads, cpu_name
 from qdiff.backends.cpu.plan import ROW_OPS, plan

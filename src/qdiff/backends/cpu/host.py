@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from qdiff import _native  # type: ignore[attr-defined]
+import qdiff._native as _native
 from qdiff.errors import QdiffError, require_count
 
 MAX_THREADS = 1024

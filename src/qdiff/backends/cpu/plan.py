@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from qdiff import _native  # type: ignore[attr-defined]
+import qdiff._native as _native
 from qdiff.engine import graph as ops
 from qdiff.engine.graph import Graph, Node
 from qdiff.numerics import exact
