@@ -42,6 +42,12 @@ def test_float_files_of_other_families_are_expected(seeded, shape, quantization,
     assert outcome(found) == ("expected", ("half-precision",))
 
 
+def test_bf16_activations_beside_an_8_bit_cache_are_expected(seeded):
+    path = seeded("llama", "BF16")
+    found = judge_for(path).diagnose(captured(path, "-fa on -ub 16 -ctk q8_0 -ctv q8_0"))
+    assert outcome(found) == ("expected", ("cache-quantization",))
+
+
 @pytest.mark.parametrize("taps", [False, True])
 @pytest.mark.parametrize(
     ("flags", "cause", "op"),

@@ -129,7 +129,7 @@ def _unexplained(inquiry: Inquiry, likenesses: list[Likeness], found: Diagnosis)
         )
     found = found.noting(wording.misfit(likenesses) + wording.where(seen, inquiry.scene.onset))
     found = found.doubting(wording.UNKNOWN_ROUNDING)
-    if any(x.is_hinted or (x.sized and inquiry.ladder.is_thin) for x in likenesses):
+    if any(map(inquiry.ladder.leaves_doubt, likenesses)):
         summary = "The error has an honest size, but not the pattern of an honest rounding."
         return replace(found, summary=summary, next_step=wording.more(seen))
     summary = "No honest rounding gives this error, and no bug in the catalogue explains it."

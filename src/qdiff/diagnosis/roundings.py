@@ -135,6 +135,9 @@ def _caches() -> Iterator[HonestRounding]:
         name += f" with {values.name} values" * (values != keys)
         change = partial(_cache, keys, values, rotated)
         yield HonestRounding(name, (CACHE,), F32, change)
+        if values == Q8_0:  # As large as BF16 activations, so each would blur the other's sign.
+            both = f"{name} and activations in the weights' float type"
+            yield HonestRounding(both, (CACHE, HALF_PRECISION), _CPU, change, quantized=False)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]

@@ -28,7 +28,8 @@ FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one roundin
 SHOWN, HINTED = 0.2, 0.15
 FIRST_ROW = (0.4, 0.8)  # Correlations at position 0 that bear out the rest, and that add to it.
 CHAOTIC = 0.02  # The RMS from which a rounding's error has heavy tails.
-ENOUGH_ROWS = 16  # With fewer, a low correlation may be chance.
+# The rows from which a low correlation counts against a rounding, and from which it proves a bug.
+ENOUGH_ROWS, AMPLE_ROWS = 16, 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +45,6 @@ class Likeness:
     shown: bool  # There is a sign of this rounding in the error, whatever else is there.
     fits: bool = False
     nearly: bool = False  # It would fit, but for a row or two.
-
-    @property
-    def is_hinted(self) -> bool:
-        """An unknown relative of this rounding would look like this."""
-        return self.sized and self.ratio < CLOSE and self.correlation > HINTED
 
 
 class Ladder:
@@ -80,6 +76,12 @@ class Ladder:
             if honest and self._trial.lens.size(honest) > 3 * self._trial.lens.size(found[0].error):
                 found = self._weigh([*found, self._liken(error, rounding, honest, found[0])])
         return found
+
+    def leaves_doubt(self, like: Likeness) -> bool:
+        """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
+        is_short = len(like.error.values) < AMPLE_ROWS
+        is_hinted = like.ratio < CLOSE and (like.correlation > HINTED or is_short)
+        return like.sized and (is_hinted or self.is_thin)
 
     def beside(self, error: Error, honest: Error) -> Likeness:
         """`error` beside another draw of 8-bit noise than the ladder's own."""
