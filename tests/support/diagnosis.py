@@ -3,10 +3,10 @@
 from functools import cache
 
 import numpy as np
+from support.buggy_engine import NONE, BuggyEngine
 
 from qdiff import Judge
 from qdiff.runs import Run
-from support.buggy_engine import NONE, BuggyEngine
 
 TOKENS = np.random.default_rng(7).integers(3, 517, 64).tolist()
 

@@ -121,16 +121,12 @@ def test_special_tokens_are_found_as_llama_cpp_finds_them(name, special, tmp_pat
     assert_agrees_with_llama_cpp(vocabulary(name), mixed_text(30_000), tmp_path, special)
 
 
-@pytest.mark.parametrize("name", PRETOKENIZERS)
+# The build of llama.cpp that the tests use is older than MiniCPM5.
+@pytest.mark.parametrize("name", [name for name in PRETOKENIZERS if name != "minicpm5"])
 def test_each_pretokenizer_cuts_as_llama_cpp_does(name, wordless, tmp_path):
     text, metadata = wordless
     model = write_gguf(tmp_path / "vocabulary.gguf", metadata | {KEY + "pre": name})
-    try:
-        assert_agrees_with_llama_cpp(model, text, tmp_path)
-    except AssertionError as error:
-        if "unknown pre-tokenizer type: 'minicpm5'" not in str(error):
-            raise
-        pytest.skip("this llama.cpp is older than MiniCPM5")
+    assert_agrees_with_llama_cpp(model, text, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "qwen2"])
