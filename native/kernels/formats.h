@@ -28,7 +28,8 @@ struct Block {
 };
 
 // `count` bits from bit `from` of every byte, moved to bit `to`.
-INLINE Words fields(Words word, int from, int count, int to = 0) {
+template <class W>
+INLINE W fields(W word, int from, int count, int to = 0) {
   const uint32_t mask = 0x01010101u * (((1u << count) - 1) << to);
   return (from >= to ? word >> (from - to) : word << (to - from)) & mask;
 }
@@ -48,8 +49,8 @@ struct Layout {
   static constexpr int parts = 1;       // Groups that multiply the same activations.
   static constexpr int nibble_run = 0;  // Weights in a row that lie in low nibbles, then in high.
 
-  // Changes word `i` as it is packed, to save work at each use.
-  static INLINE uint32_t prepare(int /* i */, uint32_t word) { return word; }
+  // Word `i` of a packed block, from the file's. A format may move bits, to save work at each use.
+  static INLINE uint32_t prepare(int i, const uint32_t* file) { return file[i]; }
   static INLINE Floats scale(B b, int) { return b.d(); }
   static INLINE Floats minimum(B, int) { return Floats{}; }
 };
@@ -68,14 +69,14 @@ struct BF16 : Layout<32, 32, 0> {
 
 struct Q8_0 : Layout<32, 1, 8> {
   static constexpr int bits = 8, zero = 128;
-  static INLINE uint32_t prepare(int, uint32_t word) { return word ^ 0x80808080; }
+  static INLINE uint32_t prepare(int i, const uint32_t* file) { return file[i] ^ 0x80808080; }
   static INLINE Words codes(B b, int q) { return b.word(q); }
 };
 
 // Float weights under `exact`: see engine/weights.py.
 struct WIDE : Layout<32, 1, 16> {
   static constexpr int bits = 8, zero = 128, parts = 2;
-  static INLINE uint32_t prepare(int, uint32_t word) { return word ^ 0x80808080; }
+  static INLINE uint32_t prepare(int i, const uint32_t* file) { return file[i] ^ 0x80808080; }
   static INLINE Words codes(B b, int q) { return b.word(q); }
   static INLINE Floats scale(B b, int g) {
     return Floats(b.half_bits(0) << 16) * (g ? 1.f : 256.f);
@@ -101,7 +102,8 @@ template <int Halves>
 struct FiveBits : Layout<32, Halves, 5> {
   static constexpr int bits = 5;
   // The file has weight i's fifth bit at bit i. This moves it to byte i % 4, beside its nibble.
-  static INLINE uint32_t prepare(int i, uint32_t word) {
+  static INLINE uint32_t prepare(int i, const uint32_t* file) {
+    const uint32_t word = file[i];
     if (i) return word;
     uint32_t spread = 0;
     for (int q = 0; q < 8; q++) spread |= ((word >> 4 * q & 15) * 0x00204081 & 0x01010101) << q;
@@ -138,9 +140,21 @@ struct Q2_K : Layout<256, 2, 20> {
 struct Q3_K : Layout<256, 1, 27> {
   static constexpr bool halves_last = true;
   static constexpr int bits = 3, zero = 4, group = 16;
+  // The file splits each code over two words. Of the eight codes in a byte of three words, this
+  // keeps six whole, and the last two in the top bits.
+  static INLINE uint32_t prepare(int i, const uint32_t* file) {
+    if (i >= 24) return file[i];
+    const auto code = [&](int j) {
+      return fields(file[8 + j / 4 * 8 + i % 8], j % 4 * 2, 2) | fields(file[i % 8], j, 1, 2);
+    };
+    const int k = i / 8;
+    const uint32_t top = k < 2 ? fields(code(6 + k), 0, 2, 6) : fields(file[i % 8], 6, 2, 6);
+    return code(2 * k) | code(2 * k + 1) << 3 | top;
+  }
   static INLINE Words codes(B b, int q) {
-    return fields(b.word(8 + q / 32 * 8 + q % 8), q / 8 % 4 * 2, 2) |
-           fields(b.word(q % 8), q / 8, 1, 2);
+    const int j = q / 8;
+    if (j < 6) return fields(b.word(j / 2 * 8 + q % 8), j % 2 * 3, 3);
+    return fields(b.word((j - 6) * 8 + q % 8), 6, 2) | fields(b.word(16 + q % 8), j, 1, 2);
   }
   static INLINE Floats scale(B b, int g) {
     const Words four =

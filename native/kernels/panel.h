@@ -29,13 +29,13 @@ void pack(const uint8_t* rows, int count, int columns, uint8_t* panel) {
     const int lane = row % kLanes;
     for (int block = 0; block < blocks; block++, rows += F::bytes, to += kTileBlockBytes<F>) {
       const uint8_t* halves = F::halves_last ? rows + 4 * F::words : rows;
-      const uint8_t* words = F::halves_last ? rows : rows + 2 * F::halves;
+      uint32_t words[F::words + 1];  // Never empty.
+      __builtin_memcpy(words, F::halves_last ? rows : rows + 2 * F::halves, 4 * F::words);
       for (int i = 0; i < F::halves; i++) {
         store(to + 2 * (i * kLanes + lane), load<uint16_t>(halves + 2 * i));
       }
       for (int i = 0; i < F::words; i++) {
-        store(to + 2 * F::halves * kLanes + 4 * (i * kLanes + lane),
-              F::prepare(i, load<uint32_t>(words + 4 * i)));
+        store(to + 2 * F::halves * kLanes + 4 * (i * kLanes + lane), F::prepare(i, words));
       }
     }
   }
