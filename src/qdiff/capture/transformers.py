@@ -12,30 +12,13 @@ from qdiff.arrays import Floats
 from qdiff.capture.local import LocalEngine
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.making.modules import GEMMA_MODULES, LAYER_MODULES
 
 DTYPES = ("float32", "bfloat16", "float16")
 ATTENTIONS = ("sdpa", "eager")
 
 # A layer's taps, by the module whose output or input each is.
-OUTPUTS = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "": "out",
-}
-GEMMA_OUTPUTS = {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
+OUTPUTS = LAYER_MODULES | {"": "out"}
 INPUTS = {"self_attn.o_proj": "attn", "mlp.down_proj": "ffn_act"}
 ROTATED = ("attn_q", "attn_k", "attn_q_norm", "attn_k_norm", "rope_q", "rope_k")
 
@@ -158,7 +141,7 @@ def _tapped(decoder: Any, keep: Callable[[str, Any], None]) -> Iterator[None]:
         hook(decoder.norm, "output_norm")
         for index, layer in enumerate(decoder.layers):
             modules = dict(layer.named_modules())
-            outputs = OUTPUTS | (GEMMA_OUTPUTS if "pre_feedforward_layernorm" in modules else {})
+            outputs = OUTPUTS | (GEMMA_MODULES if "pre_feedforward_layernorm" in modules else {})
             for table in (outputs, INPUTS):
                 for path in table.keys() & modules.keys():
                     hook(modules[path], f"blk.{index}.{table[path]}", table is INPUTS)

@@ -12,30 +12,12 @@ from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.making.config import Config, read_config
 from qdiff.making.download import checkpoint_folder
+from qdiff.making.modules import GEMMA_MODULES, LAYER_MODULES
 from qdiff.making.safetensors import read_json, read_safetensors, weight_files
 from qdiff.making.vocabulary import read_vocabulary
 
-NAMES = {
-    "embed_tokens": "token_embd",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "norm": "output_norm",
-    "lm_head": "output",
-}
-GEMMA_NAMES = NAMES | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
+NAMES = LAYER_MODULES | {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
+GEMMA_NAMES = NAMES | GEMMA_MODULES
 _NAME = re.compile(r"(?:(?:language_)?model\.)*(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 _NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
 
