@@ -116,8 +116,10 @@ def from_taps(path, scratch):
         taps = engine.taps(tokens, replace(case.bug, layer=layer), eight_bit)
         del taps["logits"]
         found = judge.diagnose(Run(tokens, taps=taps))
-        own = max(o.unexplained for o in found.operations if o.layer == layer)
-        print(case.cause, case.words, f"8-bit={eight_bit} layer={layer} own error={own:.1e}:")
+        right = engine.taps(tokens, eight_bit=eight_bit)
+        tap = next((name for name in taps if not np.array_equal(taps[name], right[name])), None)
+        change = tap and np.mean((taps[tap] - right[tap]).var(1) / right[tap].var(1)) ** 0.5
+        print(case.cause, case.words, f"8-bit={eight_bit}: {tap} changed by {change or 0:.1e}")
         print("   ", found.verdict, found.layer, found.op, *found.causes, flush=True)
 
 

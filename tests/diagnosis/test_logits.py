@@ -57,6 +57,23 @@ def test_a_bug_under_8_bit_noise_is_named(path, judge, cause, bug):
     assert outcome(judge.diagnose(run_of(path, bug, eight_bit=True))) == ("bug", (cause,))
 
 
+@pytest.mark.parametrize(
+    ("epsilon", "verdict", "status"), [(1, "expected", "ruled-out"), (0.1, "bug", "found")]
+)
+def test_position_0_settles_an_epsilon_that_8_bit_noise_hides(seeded, epsilon, verdict, status):
+    path = seeded(replace(SHAPES["llama3"], layers=4, epsilon=1e-5), "Q4_0")
+    run = run_of(path, Bug(epsilon=epsilon), eight_bit=True)
+
+    def judged(run):
+        found = judge_for(path).diagnose(run)
+        (small,) = (h for h in found.hypotheses if "epsilon of 1e-06" in h.description)
+        return found.verdict, small.status
+
+    assert judged(run) == (verdict, status)
+    assert judged(Run(TOKENS, log_softmax(run.logits))) == (verdict, status)
+    assert judged(Run(TOKENS, run.logits[1:])) == ("expected", "open")
+
+
 @pytest.mark.parametrize(("cause", "bug"), GROSS + FAINT)
 def test_a_bug_left_out_of_the_catalogue_is_still_a_bug(path, judge, monkeypatch, cause, bug):
     monkeypatch.setattr(judge, "catalogue", FAULTS.keys() - {cause})

@@ -42,10 +42,31 @@ def test_float_files_of_other_families_are_expected(seeded, shape, quantization,
     assert outcome(found) == ("expected", ("half-precision",))
 
 
-def test_bf16_activations_beside_an_8_bit_cache_are_expected(seeded):
+@pytest.mark.parametrize(
+    ("cache", "cause"), [("q8_0", "cache-quantization"), ("bf16", "half-precision")]
+)
+def test_bf16_activations_beside_another_cache_are_expected(seeded, cache, cause):
     path = seeded("llama", "BF16")
-    found = judge_for(path).diagnose(captured(path, "-fa on -ub 16 -ctk q8_0 -ctv q8_0"))
-    assert outcome(found) == ("expected", ("cache-quantization",))
+    found = judge_for(path).diagnose(captured(path, f"-fa on -ub 16 -ctk {cache} -ctv {cache}"))
+    assert outcome(found) == ("expected", (cause,))
+
+
+def test_the_f16_sums_of_real_vulkan_are_expected(path, judge, monkeypatch):
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # Or llama.cpp passes over lavapipe.
+    found = judge.diagnose(captured(path, "-dev Vulkan0 -ngl 99"))
+    assert outcome(found) == ("expected", ("half-precision",))
+    assert any(s.fits and s.rounding.startswith("f16 sums") for s in found.spreads)
+
+
+@pytest.mark.parametrize(("epsilon", "verdict"), [(1e-5, "expected"), (1e-6, "bug")])
+def test_llama_cpp_with_the_epsilon_of_another_model_is_a_bug(smol, epsilon, verdict):
+    """It moves SmolLM2's logits by a hundredth of llama.cpp's own noise."""
+    flags = f"-ub 16 --override-kv llama.attention.layer_norm_rms_epsilon=float:{epsilon}"
+    with llama_cpp.engine(smol("Q8_0"), flags) as engine:
+        run = engine.run([1, 4093, 198, 1780], 0)
+    found = judge_for(smol("Q8_0")).diagnose(run)
+    assert (found.verdict, "norm-epsilon" in found.causes) == (verdict, verdict == "bug")
+    assert any("it is reproduced" in fact for fact in found.evidence)
 
 
 @pytest.mark.parametrize("taps", [False, True])

@@ -7,6 +7,8 @@ from support.buggy_engine import Bug
 from support.diagnosis import TOKENS, judge_for, tapped_run_of
 
 import qdiff
+from qdiff.diagnosis.operations import STEP_TOLERANCE
+from qdiff.making.seeded import SHAPES
 from qdiff.numerics.rounding import to_bfloat, to_half
 from qdiff.runs import Run
 
@@ -59,6 +61,13 @@ def test_the_residual_stream_alone_gives_the_layer(path, judge, eight_bit):
     assert judge.diagnose(outs(Bug())).verdict == "expected"
     found = judge.diagnose(outs(Bug(base=0.5, layer=1)))
     assert (*place(found), found.causes) == ("bug", 1, "out", ("rope-base",))
+
+
+def test_an_epsilon_that_moves_one_norm_by_a_few_last_bits_is_found(seeded):
+    path = seeded(replace(SHAPES["llama3"], layers=4, epsilon=1e-7), "Q4_0")
+    found = judge_for(path).diagnose(tapped_run_of(path, Bug(epsilon=10, layer=2)))
+    assert (*place(found), found.causes) == ("bug", 2, "attn_norm", ("norm-epsilon",))
+    assert next(o.own for o in found.operations if not o.healthy) < STEP_TOLERANCE
 
 
 def test_a_small_unknown_bug_in_every_layer_does_not_pass_for_f16(path, judge):

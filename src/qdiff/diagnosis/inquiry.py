@@ -11,11 +11,13 @@ from qdiff.diagnosis.faults import Scene, Variant
 from qdiff.diagnosis.lens import Error
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Hypothesis, Status
-from qdiff.diagnosis.roundings import FLOAT32
-from qdiff.diagnosis.search import OVERWHELMING, Search, Test, dot
+from qdiff.diagnosis.retrace import Trace
+from qdiff.diagnosis.roundings import FLOAT32, TRACEABLE
+from qdiff.diagnosis.search import OVERWHELMING, Search, Test, dot, row_dots
 from qdiff.diagnosis.spread import Ladder, Likeness, best_fit, is_settled, onset
 
 SUBSTANTIAL = 0.5  # The share of the squared error that a bug must explain if more is left over.
+MOVES = 10.0  # Times float32's error at position 0: the least that a trace may put down to a bug.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Account:
     rest: Error
     likenesses: list[Likeness]  # Of `rest`.
     fit: Likeness | None
+    trace: Trace | None = None
+
+    def clears(self, test: Test) -> bool:
+        """Whether position 0 shows that the engine does not have this bug."""
+        return self.trace is not None and test.variant in self.trace.ruled_out
 
 
 class Inquiry:
@@ -36,7 +43,8 @@ class Inquiry:
 
     @cached_property
     def scene(self) -> Scene:
-        row = onset(np.linalg.norm(self.trial.even(self.seen.error), axis=1))
+        error = self.trial.even(self.seen.error)
+        row = onset(np.sqrt(row_dots(error, error)))
         position = row and int(self.lens.positions[row])
         return Scene(self.case.model, len(self.case.run.tokens), position)
 
@@ -66,7 +74,30 @@ class Inquiry:
                 search.try_subtle(self.case.faults, self.scene)
                 found = self._blame(search, plain)
         self.tests += search.tests
-        return found or plain
+        return found or self._retraced(plain)
+
+    def _retraced(self, plain: Account) -> Account:
+        """Position 0 may settle the bugs that 8-bit noise hides from the statistics."""
+        seen, lens = self.seen, self.lens
+        is_visible = seen.full is not None and not seen.storage.kind and lens.positions[0] == 0
+        if not (is_visible and plain.fit and plain.fit.rounding in TRACEABLE):
+            return plain
+        floor = MOVES * lens.sizes(plain.likenesses[0].error)[0]
+        tests = {
+            test.variant: test
+            for test in self.tests
+            if test.variant.subtle and not test.excluded and not test.variant.rough
+            if lens.sizes(self._effect(test))[0] > floor
+        }
+        if not tests:
+            return plain
+        roundings = [rounding for rounding in TRACEABLE if rounding in self.case.roundings]
+        trace = self.case.trials.replicas(self.trial.tokens[0], lens).retrace(
+            seen.values[0], lens.sizes(plain.rest)[0], self.case.calls[0], roundings, list(tests)
+        )
+        if trace and trace.bug:
+            return replace(plain, bugs=(tests[trace.bug],), trace=trace)
+        return replace(plain, trace=trace)
 
     def _honestly(self, bugs: tuple[Test, ...], rest: Error, rare: bool = False) -> Account:
         likenesses = self.ladder.compare(rest, rare)
@@ -127,7 +158,7 @@ class Inquiry:
                 return "found"
             # Beside a named bug, another that points the same way is ruled out by explaining less.
             beaten = any(test.significant or test.fault is bug.fault for bug in account.bugs)
-            return "ruled-out" if test.excluded or beaten else "open"
+            return "ruled-out" if test.excluded or beaten or account.clears(test) else "open"
 
         found = []
         for test in {test.variant: test for test in (*self.tests, *account.bugs)}.values():

@@ -11,6 +11,7 @@ from qdiff.diagnosis.inquiry import Account, Inquiry
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Spread
 from qdiff.diagnosis.roundings import EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
+from qdiff.diagnosis.search import Test
 from qdiff.diagnosis.spread import Likeness
 from qdiff.diagnosis.text import choices, margin_noise
 
@@ -53,10 +54,14 @@ def judge_logits(case: Case, seen: Observation) -> Diagnosis:
     if kind := seen.storage.kind:
         found = found.noting(f"The logits were kept in {kind.name}. That counts as rounding.")
 
+    if account.trace:
+        found = found.noting(wording.trace(account.trace, seen))
+    elif account.bugs:
+        rest = wording.rest(account.fit, seen.lens.size(account.rest))
+        found = found.noting(*map(wording.test, account.bugs), rest)
     if account.bugs:
-        found = found.noting(*map(wording.test, account.bugs))
         return replace(
-            found.noting(wording.rest(account.fit, seen.lens.size(account.rest))),
+            found,
             verdict="bug",
             causes=tuple(test.fault.cause for test in account.bugs),
             summary=f"The logits show {' and '.join(t.variant.words for t in account.bugs)}.",
@@ -65,7 +70,8 @@ def judge_logits(case: Case, seen: Observation) -> Diagnosis:
     if strays := _strays(case, seen, account, found):
         return strays
     if account.fit:
-        return _honest(inquiry, account.fit, found.noting(wording.fit(account.fit)))
+        doubts = [test for test in inquiry.tests if not account.clears(test)]
+        return _honest(inquiry, account.fit, doubts, found.noting(wording.fit(account.fit)))
     return _unexplained(inquiry, account.likenesses, found)
 
 
@@ -89,7 +95,7 @@ def _strays(case: Case, seen: Observation, account: Account, found: Diagnosis) -
     return replace(found, summary=summary, next_step=wording.CHECK_THE_HEAD)
 
 
-def _honest(inquiry: Inquiry, fit: Likeness, found: Diagnosis) -> Diagnosis:
+def _honest(inquiry: Inquiry, fit: Likeness, doubts: list[Test], found: Diagnosis) -> Diagnosis:
     seen, name, causes = inquiry.seen, fit.rounding.name, fit.rounding.causes
     if _is_float32(seen, fit) and _equals(seen, seen.truth.reference):
         return replace(found, verdict="identical", summary="The logits are those of `reference`.")
@@ -101,7 +107,7 @@ def _honest(inquiry: Inquiry, fit: Likeness, found: Diagnosis) -> Diagnosis:
         summary = f"The error is that of {name}, which is not among the allowed roundings."
         cure = f"Turn that rounding off, or allow {' and '.join(forbidden)}."
         return replace(found, verdict="bug", causes=forbidden, summary=summary, next_step=cure)
-    for test in inquiry.tests:
+    for test in doubts:
         leans = test.slope > max(0.5, SUSPECT * test.uncertainty)
         if leans and (not test.excluded or test.explained > SUSPECT_SHARE):
             summary = f"The error has an honest size, but leans towards {test.variant.words}."

@@ -28,6 +28,7 @@ from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 
 # Relative errors that float32 gives: in a few steps, and in a long sum taken in any order.
 STEP_TOLERANCE, SUM_TOLERANCE = 2e-6, 1e-5
+LAST_BIT = 2.0**-23
 PRECISIONS = {HALF: 2.0**-12, BFLOAT: 2.0**-9}  # The typical relative error of a rounding.
 # Narrow floats round each step inside an operation too: above all, attention's scores.
 NARROW_SLACK, ATTENTION_SLACK = 4.0, 16.0
@@ -110,11 +111,18 @@ class Examination:
             other for other in self.own if other != tap and split_tap(other)[1] == split_tap(tap)[1]
         ]
 
+    def stands_out(self, tap: str) -> bool:
+        """Whether an error, however small, is far more than this operation has in other layers."""
+        others = [self.sizes[other] for other in self.siblings(tap)]
+        return bool(others) and self.sizes[tap] > 3 * max(np.median(others), LAST_BIT / 2)
+
     def _effect(self, tap: str, variant: Variant) -> Floats | None:
         if variant.change(self.replay.plan).prefix:
             return None
         effect = self.replay.effects(F32, variant.change, [tap])[tap]
-        return effect if self._floor(tap) / 2 < rms(effect) < math.inf else None
+        return (
+            effect if min(self._floor(tap), self.sizes[tap]) / 2 < rms(effect) < math.inf else None
+        )
 
     def _floor(self, tap: str) -> float:
         sums = sum(isinstance(node.op, MatMul | Attention) for node in self.replay.nodes(tap))

@@ -44,7 +44,8 @@ class HonestRounding:
     # Whether it is for files of quantized matrices, of float ones, or (None) for both.
     quantized: bool | None = None
     narrow: FloatRounding | None = None  # The 16-bit float that it rounds to.
-    reach: float = 1.0  # How many times this error a real engine of the kind can have.
+    # Whether two engines that round so share most of their error. Rounded activations are chaotic.
+    steady: bool = False
 
 
 def _rule(name: str, rule: MatMulRule) -> Numerics:
@@ -78,7 +79,9 @@ def _hadamard(width: int, size: int) -> MatMul:
     return MatMul(Weights(Tensor.from_floats("hadamard", np.kron(np.eye(width // size), matrix))))
 
 
-def _cache(keys: Rounding | None, values: Rounding | None, rotated: bool, plan: Plan) -> Plan:
+def _cache(
+    queries: Rounding | None, keys: Rounding, values: Rounding, rotated: bool, plan: Plan
+) -> Plan:
     """A quantized cache. Recent llama.cpp rotates each head first, which evens out its values."""
 
     def stored(name: str, x: Node, rounding: Rounding | None, size: int) -> list[Node]:
@@ -95,9 +98,11 @@ def _cache(keys: Rounding | None, values: Rounding | None, rotated: bool, plan: 
             return [node]
         q, k, v = (plan.graph.named[name] for name in node.inputs)
         size = node.op.head_size & -node.op.head_size
+        qs = stored(f"{node.name}~queries", q, queries, size)
         ks = stored(f"{node.name}~keys", k, keys, size)
         vs = stored(f"{node.name}~values", v, values, min(size, 64))
-        return [*ks[1:], *vs[1:], replace(node, inputs=(q.name, ks[-1].name, vs[-1].name))]
+        inputs = qs[-1].name, ks[-1].name, vs[-1].name
+        return [*qs[1:], *ks[1:], *vs[1:], replace(node, inputs=inputs)]
 
     return plan.rewrite(rewrite).compute(
         Round, lambda op, _, x: op.rounding.floats(x), lambda op: isinstance(op.rounding, _Levels)
@@ -133,18 +138,28 @@ def _caches() -> Iterator[HonestRounding]:
     ):
         name = f"a{' rotated' * rotated} {keys.name} cache"
         name += f" with {values.name} values" * (values != keys)
-        change = partial(_cache, keys, values, rotated)
-        yield HonestRounding(name, (CACHE,), F32, change)
+        change = partial(_cache, None, keys, values, rotated)
+        yield HonestRounding(name, (CACHE,), F32, change, steady=values == Q8_0)
         if values == Q8_0:  # As large as BF16 activations, so each would blur the other's sign.
             both = f"{name} and activations in the weights' float type"
-            yield HonestRounding(both, (CACHE, HALF_PRECISION), _CPU, change, quantized=False)
+            change = partial(_cache, Q8_0, keys, values, rotated)  # ggml rounds the queries too.
+            yield HonestRounding(both, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]
+_WIDE_CPU = replace(_CPU, cache="f32", query_rounding=None)  # For a cache of another type.
+_VULKAN = NUMERICS["llamacpp-vulkan"]
 
 
-def _half(name: str, numerics: Numerics, change: Change = unchanged) -> HonestRounding:
-    return HonestRounding(name, (HALF_PRECISION,), numerics, change, narrow=HALF)
+def _half(
+    name: str, numerics: Numerics, change: Change = unchanged, steady: bool = False
+) -> HonestRounding:
+    return HonestRounding(name, (HALF_PRECISION,), numerics, change, narrow=HALF, steady=steady)
+
+
+def _single_products(plan: Plan) -> Plan:
+    """A GPU without matrix units rounds the sum after each product, not after each sixteen."""
+    return plan.alter(MatMul, lambda op: replace(op, span=1) if op.half_total else op)
 
 
 def _eight(name: str, numerics: Numerics) -> HonestRounding:
@@ -158,7 +173,8 @@ FLOAT32 = HonestRounding(
     lambda plan: replace(plan, angles=float32_angles),
 )
 EIGHT_BIT = HonestRounding("8-bit activations", (ACTIVATIONS,), _rule("8-bit", MatMulRule(Q8_0)))
-EXACT = HonestRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"])
+GGML = _eight("8-bit activations as in ggml on a CPU", _CPU)
+EXACT = HonestRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"], steady=True)
 # Roundings that no engine has. They show the shape of noise, and share none with an engine's.
 PROBES = tuple(
     _rule(f"probe {limit}", MatMulRule(replace(INT16, name="probe", limit=limit)))
@@ -168,23 +184,32 @@ PROBES = tuple(
 COMMON = (
     FLOAT32,
     EXACT,
-    _half("an f16 cache", replace(F32, cache="f16")),
-    replace(_half("f16 weights in batches", NUMERICS["candle-metal"]), quantized=True),
+    _half("an f16 cache", replace(F32, cache="f16"), steady=True),
+    replace(_half("f16 weights in batches", NUMERICS["candle-metal"], steady=True), quantized=True),
     _half("f16 operands in batches and an f16 cache", NUMERICS["llamacpp-metal"]),
     replace(_half("activations in the weights' float type", _CPU), quantized=False),
     replace(_half("BF16 throughout", F32, partial(_throughout, BFLOAT)), narrow=BFLOAT),
     EIGHT_BIT,
-    _eight("8-bit activations as in ggml on a CPU", _CPU),
+    GGML,
 )
 RARE = (
-    _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF)),
+    _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF), steady=True),
     _half("f16 throughout", _rule("f16", MatMulRule(weights="f16")), partial(_throughout, HALF)),
-    replace(_half("a BF16 cache", replace(F32, cache_rounding=BFLOAT)), narrow=BFLOAT),
-    # A GPU without matrix units rounds the sum after each product, not after each sixteen.
-    replace(_half("f16 sums in batches", NUMERICS["llamacpp-vulkan"]), reach=3),
+    replace(_half("a BF16 cache", replace(F32, cache_rounding=BFLOAT), steady=True), narrow=BFLOAT),
+    HonestRounding(
+        "a BF16 cache and activations in the weights' float type",
+        (HALF_PRECISION,),
+        replace(_WIDE_CPU, cache_rounding=BFLOAT, query_rounding=BFLOAT),
+        quantized=False,
+        narrow=BFLOAT,
+    ),
+    _half("f16 sums in batches", _VULKAN),
+    _half("f16 sums of single products in batches", _VULKAN, _single_products),
     _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]),
     _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
     _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),
     *_caches(),
 )
 ROUNDINGS = (*COMMON, *(replace(rounding, common=False) for rounding in RARE))
+# Those whose steps are so coarse that few values are near a tie. The most used is first.
+TRACEABLE = (GGML, EIGHT_BIT, *(r for r in ROUNDINGS if r.name.endswith("on CUDA")))

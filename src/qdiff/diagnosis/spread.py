@@ -18,15 +18,17 @@ from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HonestRounding
 from qdiff.diagnosis.search import correlation
 from qdiff.diagnosis.storage import Storage
 from qdiff.diagnosis.trial import Trial
+from qdiff.engine.graph import MatMul
 from qdiff.numerics.rounding import BFLOAT
 
 # An honest run's error over its emulation's: in the median row, and in the worst.
 RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
 CLOSE = 1.4  # The ratio up to which no other rounding need be tried.
 FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one rounding do.
-# Honest runs correlate with their rounding at 0.3 to 0.8, and bugs at 0 give or take 0.06.
-SHOWN, HINTED = 0.2, 0.15
-FIRST_ROW = (0.4, 0.8)  # Correlations at position 0 that bear out the rest, and that add to it.
+# Honest runs correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
+# Bugs do at 0, give or take 0.09.
+SHOWN, SHOWN_STEADY = 0.2, 0.4
+HINT = 0.75  # The share of those that leaves a doubt.
 CHAOTIC = 0.02  # The RMS from which a rounding's error has heavy tails.
 # The rows from which a low correlation counts against a rounding, and from which it proves a bug.
 ENOUGH_ROWS, AMPLE_ROWS = 16, 40
@@ -80,7 +82,8 @@ class Ladder:
     def leaves_doubt(self, like: Likeness) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
         is_short = len(like.error.values) < AMPLE_ROWS
-        is_hinted = like.ratio < CLOSE and (like.correlation > HINTED or is_short)
+        hint = HINT * self._needed(like.rounding, like.ratio, len(like.error.values))
+        is_hinted = like.ratio < CLOSE and (like.correlation > hint or is_short)
         return like.sized and (is_hinted or self.is_thin)
 
     def beside(self, error: Error, honest: Error) -> Likeness:
@@ -108,28 +111,32 @@ class Ladder:
         slack = 1 + 1.5 / math.sqrt(len(rows))  # A few rows are a few draws, and so vary more.
         # A row as right as float32 makes it was not rounded. Many bugs spare position 0.
         spared = bool(((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any())
-        a, b = self._trial.even(error), self._trial.even(honest)
-        alike = correlation(a, b)
+        alike = correlation(self._trial.even(error), self._trial.even(honest))
         # No more of the run's error can come from a rounding than that rounding gives.
-        shown = self._needed(a, b, rows) * (1 + spared) < alike and alike * ratio < 1.5 * slack
+        needed = self._needed(rounding, ratio, len(rows)) * (1 + spared)
+        shown = alike > needed and alike * ratio < 1.5 * slack
 
-        limit = slack * rounding.reach
-        typical = RATIOS[0] / slack < ratio < RATIOS[1] * limit and (shown or not spared)
-        worst = self._excess(rows, honest, size) / (ROW_RATIO * limit)
+        typical = RATIOS[0] / slack < ratio < RATIOS[1] * slack and (shown or not spared)
+        worst = self._excess(rows, honest, size) / (ROW_RATIO * slack)
         outliers = int((worst > 1).sum())
         # Under 8-bit rounding one large activation can wipe out its block, and so spoil a row.
         spoilt = size > CHAOTIC and outliers <= 1 + len(rows) // 100 and bool(worst.max() < 3)
         sized, nearly = typical and not outliers, typical and shown and spoilt
         return Likeness(rounding, honest, size, ratio, alike, sized, shown, nearly=nearly)
 
-    def _needed(self, a: Floats, b: Floats, rows: Floats) -> float:
-        """The correlation that shows a rounding."""
-        needed = SHOWN * math.sqrt(max(1, 4 / len(rows)))
-        if self._trial.lens.positions[0] or len(rows) == 1:
-            return needed
-        # Position 0 reads no other, so it is the least chaotic, and gives a second opinion.
-        first = correlation(a[:1], b[:1]) if 0.5 < rows[0] < 1.5 else 0.0
-        return needed * (0.5 if first > FIRST_ROW[1] else 1.0 if first > FIRST_ROW[0] else 1.5)
+    def _needed(self, rounding: HonestRounding, ratio: float, rows: int) -> float:
+        """The correlation that shows a rounding. An engine's other roundings dilute it."""
+        least = SHOWN * math.sqrt(max(1, 4 / rows))
+        if rounding.steady or self._lacks_half_logits(rounding):
+            return max(least, SHOWN_STEADY / max(ratio, 1))
+        return least
+
+    def _lacks_half_logits(self, rounding: HonestRounding) -> bool:
+        """Sums in f16 end as f16 logits, so wider logits speak against that rounding."""
+        graphs = self._trial.model.graphs(rounding.numerics, [c for c in self._calls if c[1]])
+        heads = (graph.named["logits"].op for graph, _ in graphs)
+        is_wide = not (self.stored_as or self.is_thin)
+        return is_wide and all(isinstance(op, MatMul) and op.half_total for op in heads)
 
     def _excess(self, rows: Floats, honest: Error, size: float) -> Floats:
         """One draw of a row can be small by luck, and position 0 can magnify noise twentyfold."""
@@ -148,7 +155,9 @@ class Ladder:
 
         def fits(like: Likeness) -> bool:
             excused = like.rounding.narrow in narrow or (is_blind and like.rounding.common)
-            return like.sized and (like.shown or excused)
+            return like.sized and (
+                like.shown or (excused and not self._lacks_half_logits(like.rounding))
+            )
 
         return [replace(like, fits=fits(like)) for like in found]
 

@@ -54,12 +54,14 @@ def beside_logits(tapped: Diagnosis, whole: Diagnosis) -> Diagnosis:
 
 
 def _hidden_bug(case: Case, exam: Examination) -> dict[str, Test]:
-    """A small bug in attention can pass for a rounding that was not matched to the last bits."""
+    """A small bug can pass for a rounding: a loosely matched one in attention, or float32's."""
     for tap in exam.own:
         if tap not in exam.fits:
             break
         is_loose = not exam.fits[tap].matched and exam.replay.attentions(tap)
-        if is_loose and (test := _named(exam.search(tap, case.faults, thorough=False).best)):
+        if not (is_loose or exam.stands_out(tap)):
+            continue
+        if test := _named(exam.search(tap, case.faults, thorough=False).best):
             return {tap: test}
     return {}
 

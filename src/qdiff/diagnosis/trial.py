@@ -12,6 +12,7 @@ from qdiff.diagnosis.faults import Variant
 from qdiff.diagnosis.lens import Error, Lens
 from qdiff.diagnosis.metric import Metric
 from qdiff.diagnosis.plan import Change, unchanged
+from qdiff.diagnosis.retrace import Replicas
 from qdiff.diagnosis.roundings import PROBES, HonestRounding, eight_bit_floats
 from qdiff.errors import QdiffError
 from qdiff.numerics.rules import Numerics
@@ -116,12 +117,18 @@ class Trials:
         self._model, self._progress = model, progress
         self._truth = lru_cache(KEPT)(self._new_truth)
         self._trial = lru_cache(KEPT)(self._new_trial)
+        self._replicas: dict[tuple[int, bytes], Replicas] = {}
 
     def truth(self, tokens: Sequence[int], positions: Integers) -> Truth:
         return self._truth(tuple(tokens), tuple(positions.tolist()))
 
     def trial(self, truth: Truth, ids: Integers) -> Trial:
         return self._trial(truth, tuple(map(tuple, ids.tolist())))
+
+    def replicas(self, token: int, lens: Lens) -> Replicas:
+        if (key := (token, lens.columns.tobytes())) not in self._replicas:
+            self._replicas = {key: Replicas(self._model, lens, token, self._progress)}
+        return self._replicas[key]
 
     def _new_truth(self, tokens: tuple[int, ...], positions: tuple[int, ...]) -> Truth:
         self._progress("Computing the right logits")

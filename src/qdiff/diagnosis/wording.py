@@ -4,6 +4,7 @@ import numpy as np
 
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Hypothesis
+from qdiff.diagnosis.retrace import Trace
 from qdiff.diagnosis.search import SIGNIFICANT, Test
 from qdiff.diagnosis.spread import Likeness
 
@@ -40,6 +41,15 @@ def test(found: Test) -> str:
         f"The error lies along the direction of {found.variant.words}: the slope is "
         f"{found.slope:.2f} ± {found.uncertainty:.2f}, and it explains {found.explained:.1%} of "
         "the squared error."
+    )
+
+
+def trace(found: Trace, seen: Observation) -> str:
+    bug = f" and {found.bug.words}" if found.bug else ""
+    return (
+        f"Position 0 is {seen.lens.sizes(seen.error)[0]:.2g} RMS from the reference. With "
+        f"{found.rounding.name}{bug}, it is reproduced to {found.distance:.1g}"
+        f"{', which no honest rounding does' if found.bug else ''}."
     )
 
 

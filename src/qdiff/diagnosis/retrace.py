@@ -1,0 +1,109 @@
+"""Retraces an engine's 8-bit roundings at position 0, which shows bugs far under their noise.
+
+Position 0 reads no other. Of its many roundings only a few are so near a tie that float32's own
+error decides them, so replicas that are shaken by that error take a few likely paths. One of them
+is often the engine's, and then the two rows agree ten thousand times more closely than two draws
+of the noise do. A bug that moves the row at all takes other paths.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.backends.interface import Segment
+from qdiff.diagnosis.executor import Call, Executor
+from qdiff.diagnosis.faults import Variant
+from qdiff.diagnosis.lens import Lens
+from qdiff.diagnosis.plan import Plan
+from qdiff.diagnosis.roundings import HonestRounding
+from qdiff.engine.graph import Attention, Gate, Node, Norm, Round
+from qdiff.numerics.rounding import HALF
+
+REPLICAS, DRAWS = 64, 4  # In one pass, and the most passes for a rounding and a bug.
+# The largest relative change of a value, from the first replica to the last.
+SHAKES = np.geomspace(1.5e-7, 1e-6, REPLICAS, dtype=np.float32)[:, None]
+SAME = 1e-3  # Of the rounding's error. Rows whose paths part differ by a tenth of it or more.
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A path that ends in the engine's row."""
+
+    rounding: HonestRounding
+    bug: Variant | None
+    distance: float
+    ruled_out: frozenset[Variant] = frozenset()
+
+
+class Replicas:
+    """The rows that one token may have at position 0. Runs that start with it share them."""
+
+    def __init__(
+        self, model: Executor, lens: Lens, token: int, progress: Callable[[str], None]
+    ) -> None:
+        self._model, self._lens, self._token, self._progress = model, lens, token, progress
+        self._rows: dict[object, Floats] = {}
+
+    def retrace(
+        self,
+        row: Floats,
+        noise: float,
+        call: Call,
+        roundings: Sequence[HonestRounding],
+        bugs: Sequence[Variant],
+    ) -> Trace | None:
+        """`row` came from `call`, and is `noise` from the truth. Honest paths are tried first."""
+        tolerance = SAME * noise
+
+        def distance(rounding: HonestRounding, bug: Variant | None, draw: int) -> float:
+            return float((self._draw(rounding, call, bug, draw) - row).std(1).min())
+
+        # In a large model no two replicas take one path, so none will take the engine's.
+        first = self._draw(roundings[0], call, None, 0)
+        if not any(((first[:i] - first[i]).std(1) < tolerance).any() for i in range(1, REPLICAS)):
+            return None
+        tries = [(r, draw) for draw in range(DRAWS) for r in roundings if r.common or not draw]
+        for rounding, draw in tries:
+            if (honest := distance(rounding, None, draw)) < tolerance:
+                others = (bug for bug in bugs if not distance(rounding, bug, draw) < tolerance)
+                return Trace(rounding, None, honest, frozenset(others))
+        for (rounding, draw), bug in product(tries, bugs):
+            if (found := distance(rounding, bug, draw)) < tolerance:
+                return Trace(rounding, bug, found)
+        return None
+
+    def _draw(self, rounding: HonestRounding, call: Call, bug: Variant | None, draw: int) -> Floats:
+        ((graph, _),) = self._model.graphs(rounding.numerics, [call])
+        if (key := (graph, bug, draw)) not in self._rows:
+            self._progress("Retracing position 0")
+            plan = self._lens.narrow(Plan(graph).for_all_tokens())
+            plan = _shaken(bug.change(plan) if bug else plan, np.random.default_rng(draw))
+            tokens, calls = [self._token] * REPLICAS, [(REPLICAS, REPLICAS)]
+            values = self._model.run(rounding.numerics, calls, lambda _: plan, tokens)
+            self._rows[key] = values["logits"]
+        return self._rows[key]
+
+
+def _shaken(plan: Plan, random: np.random.Generator) -> Plan:
+    """Each token sees only itself, as if it were the first, and has its own float32 errors."""
+    values = {node.inputs[2] for node in plan.graph.nodes if isinstance(node.op, Attention)}
+    values = {name.partition("~")[0] for name in values}
+
+    # Not attention's output: from an f16 cache it has exact ties, which engines all break alike.
+    def is_shaken(node: Node) -> bool:
+        return isinstance(node.op, Norm | Gate) or node.name in values
+
+    names = [node.name for node in plan.graph.nodes if is_shaken(node)]
+    plan = plan.alter(Attention, lambda op: replace(op, window=1))
+    plan = plan.then(lambda node: [Round(HALF)] * is_shaken(node))  # Places for the functions.
+    shakes = dict.fromkeys(names, partial(_shake, random))
+    return replace(plan, functions={**plan.functions, **shakes})
+
+
+def _shake(random: np.random.Generator, segment: Segment, x: Floats) -> Floats:
+    sizes = SHAKES[segment.start : segment.start + segment.tokens]
+    return x + x * sizes * (2 * random.random(x.shape, np.float32) - 1)
