@@ -141,7 +141,8 @@ class TestARealModelsText:
     QUESTION = "What is Rust?"
 
     @pytest.fixture(scope="class")
-    def model(self, smol):
+    @classmethod
+    def model(cls, smol):
         return qdiff.load(smol("Q8_0"), "llamacpp-cpu", threads=1)
 
     def diagnose(self, model, ids):

@@ -34,10 +34,11 @@ class Dial:
     change: Callable[[float, Plan], Plan]
     logarithmic: bool = True
 
-    def at(self, value: float, subtle: bool = False) -> "Variant":
+    def at(self, value: float, subtle: bool = False, fitted: bool = False) -> "Variant":
         value = float(f"{value:.3g}")
         number = f"{value:,.0f}" if value >= 100 else f"{value:g}"
-        return Variant(self.words.format(number), partial(self.change, value), subtle, self, value)
+        words = self.words.format("about " * fitted + number)
+        return Variant(words, partial(self.change, value), subtle, self, value)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def norm_epsilon(scene: Scene) -> Iterator[Variant]:
         logarithmic=False,
     )
     yield from (dial.at(true * 10, subtle=True), dial.at(true / 10, subtle=True))
-    yield dial.at(true * 100)
+    yield from (dial.at(true * 10**power) for power in (2, 3, 4))
 
 
 @fault("rope-base", "Read the base from the file's `rope.freq_base`, and pass no flag for it.")
@@ -127,7 +128,8 @@ def rope_scaling(scene: Scene) -> Iterator[Variant]:
         "positions scaled by {}",
         lambda value, plan: plan.rotate(lambda r: replace(r, stretch=r.stretch / value)),
     )
-    yield from map(dial.at, (0.5, 0.25, 0.125, 0.8, 1.25, 2))
+    yield from (dial.at(0.9, subtle=True), dial.at(1.1, subtle=True))
+    yield from map(dial.at, (0.5, 0.25, 0.125, 0.75, 1.5, 2, 4))
 
 
 @fault("softmax-precision", "Keep the softmax's sum in float32.")

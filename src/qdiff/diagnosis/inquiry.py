@@ -14,7 +14,7 @@ from qdiff.diagnosis.results import Hypothesis, Status
 from qdiff.diagnosis.retrace import Trace
 from qdiff.diagnosis.roundings import FLOAT32, TRACEABLE
 from qdiff.diagnosis.search import OVERWHELMING, Search, Test, dot, row_dots
-from qdiff.diagnosis.spread import Ladder, Likeness, best_fit, is_settled, onset
+from qdiff.diagnosis.spread import SHOWN_STEADY, Ladder, Likeness, best_fit, is_settled, onset
 
 SUBSTANTIAL = 0.5  # The share of the squared error that a bug must explain if more is left over.
 MOVES = 10.0  # Times float32's error at position 0: the least that a trace may put down to a bug.
@@ -53,28 +53,33 @@ class Inquiry:
         plain = self._honestly((), self.seen.error)
         if plain.fit and plain.fit.rounding is FLOAT32 and not self.ladder.stored_as:
             return plain
-        search = self._search(plain)
-        search.try_subtle(self.case.faults, self.scene)
-        for fault in {t.fault: None for t in search.tests if t.significant}:
-            if not search.best or search.best.explained < OVERWHELMING:
-                search.pursue(fault, self.scene)
+        search = self._first_search(plain)
         found = self._blame(search, plain)
         if not found and not is_settled(plain.likenesses):
             # The order only saves time: no rare rounding is many times the largest common one.
             is_gross = all(like.ratio > 6 for like in plain.likenesses)
             if not is_gross:
                 plain = self._honestly((), self.seen.error, rare=True)
-            if not is_settled(plain.likenesses):
+            # A 4-bit cache blurs attention, as many bugs do, so a faint sign of one settles little.
+            if not is_settled(plain.likenesses, beyond=SHOWN_STEADY):
                 search.try_all(self.case.faults, self.scene)
                 found = self._blame(search, plain)
             if not found and is_gross:
                 plain = self._honestly((), self.seen.error, rare=True)
             if not found and is_settled(plain.likenesses):
-                search = self._search(plain)
-                search.try_subtle(self.case.faults, self.scene)
-                found = self._blame(search, plain)
+                search = self._first_search(plain)
+            found = found or self._blame(search, plain, rare=True)
         self.tests += search.tests
         return found or self._retraced(plain)
+
+    def _first_search(self, plain: Account) -> Search:
+        """The subtle bugs, and any amount of those that show."""
+        search = self._search(plain)
+        search.try_subtle(self.case.faults, self.scene)
+        for fault in {t.fault: None for t in search.tests if t.significant}:
+            if not search.best or search.best.explained < OVERWHELMING:
+                search.pursue(fault, self.scene)
+        return search
 
     def _retraced(self, plain: Account) -> Account:
         """Position 0 may settle the bugs that 8-bit noise hides from the statistics."""
@@ -132,7 +137,7 @@ class Inquiry:
                 return replace(less, likenesses=[less.likenesses[0], like], fit=like)
         return less
 
-    def _blame(self, search: Search, plain: Account) -> Account | None:
+    def _blame(self, search: Search, plain: Account, rare: bool = False) -> Account | None:
         """A bug is named if what it leaves is honest, or slight, or is one more bug."""
         if (first := search.best) is None:
             return None
@@ -149,8 +154,8 @@ class Inquiry:
                 return self._without(one, second)
         if one.fit or first.overwhelms:
             return one
-        rare = self._honestly(one.bugs, one.rest, rare=True)
-        return rare if is_settled(rare.likenesses) else None
+        one = self._honestly(one.bugs, one.rest, rare)
+        return one if is_settled(one.likenesses) else None
 
     def hypotheses(self, account: Account) -> tuple[Hypothesis, ...]:
         def status(test: Test) -> Status:

@@ -173,8 +173,11 @@ class Search:
             share = dot(misses[best], line) / (dot(line, line) or 1.0)
             steps.append((share * dot(misses[best], line), best + share * (other - best)))
         gain, at = max(steps)
-        noise = left / (self._freedom * len(self._error)) * (3 * INFLATION) ** 2
+        # The step must gain three standard errors, of the noise that it leaves.
+        nearest = points[place(tests[0].variant.value)]
+        noise = 9 * tests[0].uncertainty ** 2 * dot(nearest, nearest) * (1 - gain / (left or 1.0))
         if gain < max(noise, 0.01 * left) or abs(at - best) > (5 if dial.logarithmic else 1):
             return None
-        variant = dial.at(max(value(at), 0.0))
-        return None if variant in self._tests else variant
+        variant = dial.at(max(value(at), 0.0), fitted=True)
+        is_tried = variant in self._tests or any(t.variant.value == variant.value for t in tests)
+        return None if is_tried else variant

@@ -162,8 +162,12 @@ class Ladder:
         return [replace(like, fits=fits(like)) for like in found]
 
 
-def is_settled(likenesses: Iterable[Likeness]) -> bool:
-    return any(like.fits and like.shown and like.ratio < CLOSE for like in likenesses)
+def is_settled(likenesses: Iterable[Likeness], beyond: float = -math.inf) -> bool:
+    """Whether a rounding fits closely, and correlates by more than `beyond`."""
+    return any(
+        like.fits and like.shown and like.ratio < CLOSE and like.correlation > beyond
+        for like in likenesses
+    )
 
 
 def best_fit(likenesses: Iterable[Likeness]) -> Likeness | None:
