@@ -2,8 +2,8 @@
 
     PYTHONPATH=tests python benchmarks/diagnosis_honest.py BUILD Q8_0.gguf Q4_0.gguf ...
 
-BUILD is the folder of a build of llama.cpp for the CPU, without BLAS. The prompts take the files
-in turn. Every other long prompt is fed as a chat is: at once, then its last 20 tokens one by one.
+BUILD is the folder of a build of llama.cpp for the CPU, without BLAS. Every other long prompt is
+fed as a chat is: at once, then its last 20 tokens one by one.
 """
 
 import argparse
@@ -86,10 +86,10 @@ def runs(path, build, engine, script):
 
 def main(build, paths):
     counts = defaultdict(Counter)
-    for turn, path in enumerate(paths):
+    for path in paths:
         judge, engine = qdiff.Judge(path, threads=1), BuggyEngine(path)
         tokenizer = qdiff.load(path, threads=1).tokenizer
-        for index in range(turn, len(LENGTHS), len(paths)):
+        for index in range(len(LENGTHS)):
             for group, name, run, causes in runs(path, build, engine, prompt(tokenizer, index)):
                 found = judge.diagnose(run)
                 is_right = found.verdict == "expected" and found.causes[0] in causes

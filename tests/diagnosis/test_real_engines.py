@@ -51,6 +51,13 @@ def test_bf16_activations_beside_another_cache_are_expected(seeded, cache, cause
     assert outcome(found) == ("expected", (cause,))
 
 
+def test_the_noise_of_three_tokens_is_no_bug(smol):
+    """Here a third of it lies along the direction of a wrong rotation base."""
+    with llama_cpp.engine(smol("BF16"), "-fa on -ctk q8_0 -ctv q8_0") as engine:
+        run = engine.run([68, 101, 1332], 0)
+    assert judge_for(smol("BF16")).diagnose(run).verdict == "expected"
+
+
 def test_the_f16_sums_of_real_vulkan_are_expected(path, judge, monkeypatch):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # Or llama.cpp passes over lavapipe.
     found = judge.diagnose(captured(path, "-dev Vulkan0 -ngl 99"))

@@ -12,7 +12,7 @@ from qdiff.diagnosis.lens import Error
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Hypothesis, Status
 from qdiff.diagnosis.retrace import Trace
-from qdiff.diagnosis.roundings import FLOAT32, TRACEABLE
+from qdiff.diagnosis.roundings import FLOAT32
 from qdiff.diagnosis.search import OVERWHELMING, Search, Test, dot, row_dots
 from qdiff.diagnosis.spread import SHOWN_STEADY, Ladder, Likeness, best_fit, is_settled, onset
 
@@ -85,7 +85,7 @@ class Inquiry:
         """Position 0 may settle the bugs that 8-bit noise hides from the statistics."""
         seen, lens = self.seen, self.lens
         is_visible = seen.full is not None and not seen.storage.kind and lens.positions[0] == 0
-        if not (is_visible and plain.fit and plain.fit.rounding in TRACEABLE):
+        if not (is_visible and plain.fit and plain.fit.rounding.traceable):
             return plain
         floor = MOVES * lens.sizes(plain.likenesses[0].error)[0]
         tests = {
@@ -96,7 +96,7 @@ class Inquiry:
         }
         if not tests:
             return plain
-        roundings = [rounding for rounding in TRACEABLE if rounding in self.case.roundings]
+        roundings = [rounding for rounding in self.case.roundings if rounding.traceable]
         trace = self.case.trials.replicas(self.trial.tokens[0], lens).retrace(
             seen.values[0], lens.sizes(plain.rest)[0], self.case.calls[0], roundings, list(tests)
         )

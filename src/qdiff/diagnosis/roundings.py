@@ -46,6 +46,7 @@ class HonestRounding:
     narrow: FloatRounding | None = None  # The 16-bit float that it rounds to.
     # Whether two engines that round so share most of their error. Rounded activations are chaotic.
     steady: bool = False
+    traceable: bool = False  # Its steps are so coarse that few values are near a tie.
 
 
 def _rule(name: str, rule: MatMulRule) -> Numerics:
@@ -140,10 +141,19 @@ def _caches() -> Iterator[HonestRounding]:
         name += f" with {values.name} values" * (values != keys)
         change = partial(_cache, None, keys, values, rotated)
         yield HonestRounding(name, (CACHE,), F32, change, steady=values == Q8_0)
-        if values == Q8_0:  # As large as BF16 activations, so each would blur the other's sign.
-            both = f"{name} and activations in the weights' float type"
-            change = partial(_cache, Q8_0, keys, values, rotated)  # ggml rounds the queries too.
-            yield HonestRounding(both, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
+
+
+def _caches_beside_activations() -> Iterator[HonestRounding]:
+    """A Q8_0 cache can be as noisy as rounded activations, so each would blur the other's sign."""
+    for rotated in (True, False):
+        name = f"a{' rotated' * rotated} Q8_0 cache and activations in the weights' float type"
+        change = partial(_cache, Q8_0, Q8_0, Q8_0, rotated)  # On a CPU, ggml rounds queries too.
+        yield HonestRounding(name, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
+    cuda = replace(NUMERICS["llamacpp-cuda"], cache="f32", query_rounding=None)
+    for device, numerics, queries in (("a CPU", _WIDE_CPU, Q8_0), ("CUDA", cuda, None)):
+        name = f"8-bit activations as in ggml on {device}, and a rotated Q8_0 cache"
+        change = partial(_cache, queries, Q8_0, Q8_0, True)
+        yield HonestRounding(name, (ACTIVATIONS, CACHE), numerics, change, quantized=True)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]
@@ -163,7 +173,7 @@ def _single_products(plan: Plan) -> Plan:
 
 
 def _eight(name: str, numerics: Numerics) -> HonestRounding:
-    return HonestRounding(name, (ACTIVATIONS,), numerics, quantized=True)
+    return HonestRounding(name, (ACTIVATIONS,), numerics, quantized=True, traceable=True)
 
 
 FLOAT32 = HonestRounding(
@@ -172,8 +182,7 @@ FLOAT32 = HonestRounding(
     _rule("float32", MatMulRule(span=32)),
     lambda plan: replace(plan, angles=float32_angles),
 )
-EIGHT_BIT = HonestRounding("8-bit activations", (ACTIVATIONS,), _rule("8-bit", MatMulRule(Q8_0)))
-GGML = _eight("8-bit activations as in ggml on a CPU", _CPU)
+EIGHT_BIT = replace(_eight("8-bit activations", _rule("8-bit", MatMulRule(Q8_0))), quantized=None)
 EXACT = HonestRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"], steady=True)
 # Roundings that no engine has. They show the shape of noise, and share none with an engine's.
 PROBES = tuple(
@@ -189,8 +198,8 @@ COMMON = (
     _half("f16 operands in batches and an f16 cache", NUMERICS["llamacpp-metal"]),
     replace(_half("activations in the weights' float type", _CPU), quantized=False),
     replace(_half("BF16 throughout", F32, partial(_throughout, BFLOAT)), narrow=BFLOAT),
+    _eight("8-bit activations as in ggml on a CPU", _CPU),
     EIGHT_BIT,
-    GGML,
 )
 RARE = (
     _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF), steady=True),
@@ -205,11 +214,12 @@ RARE = (
     ),
     _half("f16 sums in batches", _VULKAN),
     _half("f16 sums of single products in batches", _VULKAN, _single_products),
-    _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]),
+    replace(
+        _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]), traceable=False
+    ),
     _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
     _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),
     *_caches(),
+    *_caches_beside_activations(),
 )
 ROUNDINGS = (*COMMON, *(replace(rounding, common=False) for rounding in RARE))
-# Those whose steps are so coarse that few values are near a tie. The most used is first.
-TRACEABLE = (GGML, EIGHT_BIT, *(r for r in ROUNDINGS if r.name.endswith("on CUDA")))

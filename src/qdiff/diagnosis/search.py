@@ -17,6 +17,8 @@ SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a sl
 OVERWHELMING = 0.9  # A share of the squared error that only the right bug explains.
 # The numbers of a row are not quite independent, nor are rows, which share their keys and values.
 INFLATION = 2.0
+# In so few rows, much of the noise can be one attention score's, which lies along many a bug.
+FEW_ROWS = 8
 REFINEMENTS = 7
 
 
@@ -126,6 +128,7 @@ class Search:
         # A rounding at one position moves all later ones alike, and more rows do not dilute it.
         if leanings := [correlation(draw, direction) ** 2 for draw in self._draws]:
             uncertainty = max(uncertainty, math.sqrt(np.mean(leanings) * dot(rest, rest) / length))
+        uncertainty *= math.hypot(1, FEW_ROWS / len(error))
         explained = (2 * slope - 1) * length / (dot(error, error) or 1.0)
         left = error - direction
         typical = 1 - np.median(row_dots(left, left) / np.maximum(row_dots(error, error), 1e-300))

@@ -18,7 +18,7 @@ from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HonestRounding
 from qdiff.diagnosis.search import correlation
 from qdiff.diagnosis.storage import Storage
 from qdiff.diagnosis.trial import Trial
-from qdiff.engine.graph import MatMul
+from qdiff.engine.graph import MatMul, Node
 from qdiff.numerics.rounding import BFLOAT
 
 # An honest run's error over its emulation's: in the median row, and in the worst.
@@ -84,7 +84,11 @@ class Ladder:
         is_short = len(like.error.values) < AMPLE_ROWS
         hint = HINT * self._needed(like.rounding, like.ratio, len(like.error.values))
         is_hinted = like.ratio < CLOSE and (like.correlation > hint or is_short)
-        return like.sized and (is_hinted or self.is_thin)
+        # Sums in f16 share their error only if they are taken in the same order.
+        is_unordered = self._sums_in_half(like.rounding) and not self._lacks_half_logits(
+            like.rounding
+        )
+        return like.sized and (is_hinted or is_unordered or self.is_thin)
 
     def beside(self, error: Error, honest: Error) -> Likeness:
         """`error` beside another draw of 8-bit noise than the ladder's own."""
@@ -131,12 +135,15 @@ class Ladder:
             return max(least, SHOWN_STEADY / max(ratio, 1))
         return least
 
+    def _sums_in_half(self, rounding: HonestRounding) -> bool:
+        graphs = self._trial.model.graphs(rounding.numerics, self._calls)
+        return any(_is_half_sum(node) for graph, _ in graphs for node in graph.nodes)
+
     def _lacks_half_logits(self, rounding: HonestRounding) -> bool:
         """Sums in f16 end as f16 logits, so wider logits speak against that rounding."""
         graphs = self._trial.model.graphs(rounding.numerics, [c for c in self._calls if c[1]])
-        heads = (graph.named["logits"].op for graph, _ in graphs)
         is_wide = not (self.stored_as or self.is_thin)
-        return is_wide and all(isinstance(op, MatMul) and op.half_total for op in heads)
+        return is_wide and all(_is_half_sum(graph.named["logits"]) for graph, _ in graphs)
 
     def _excess(self, rows: Floats, honest: Error, size: float) -> Floats:
         """One draw of a row can be small by luck, and position 0 can magnify noise twentyfold."""
@@ -160,6 +167,10 @@ class Ladder:
             )
 
         return [replace(like, fits=fits(like)) for like in found]
+
+
+def _is_half_sum(node: Node) -> bool:
+    return isinstance(node.op, MatMul) and node.op.half_total
 
 
 def is_settled(likenesses: Iterable[Likeness], beyond: float = -math.inf) -> bool:
