@@ -1,4 +1,4 @@
-// The Python face of the executor. Only backends/cpu.py calls it, and that checks shapes first.
+// The Python face of the executor. Only backends/cpu/ calls it, and that checks shapes first.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,6 +9,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <thread>
 
 #include "program.h"
 
@@ -19,6 +20,25 @@ namespace {
 
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+// Releases the GIL. Python ends a daemon thread that wants it back after exit has begun, by
+// unwinding its stack. That aborts under `nb::gil_scoped_release`, so here the thread sleeps.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
 
 // Binds a plain struct, built from its fields in order.
 template <class T, class... Fields>
@@ -121,10 +141,9 @@ NB_MODULE(_native, m) {
   bind_roundings(m);
   bind_operations(m);
 
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
-      .def("read_rate", read_rate, Unlocked());
+      .def("read_rate", read_rate, nb::call_guard<Unlocked>());
   nb::class_<Pages>(m, "Pages").def(nb::init<size_t>());
   nb::class_<Cache>(m, "Cache").def(nb::init<int>());
   nb::class_<Matrix>(m, "Matrix")
@@ -135,7 +154,7 @@ NB_MODULE(_native, m) {
         if (first % kPanelRows || first + count > self.rows || rows.shape(1) != self.row_bytes) {
           throw std::invalid_argument("these rows do not fit the matrix");
         }
-        const nb::gil_scoped_release unlocked;
+        const Unlocked unlocked;
         self.pack(machine, first, count, rows.data());
       });
   nb::class_<Program>(m, "Program")
@@ -150,7 +169,7 @@ NB_MODULE(_native, m) {
         std::vector<Segment> segments;
         for (const auto& [cache, start, tokens, wanted] : parts)
           segments.push_back({cache, start, tokens, wanted});
-        const nb::gil_scoped_release unlocked;
+        const Unlocked unlocked;
         return self.run(external, segments);
       });
 }

@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -129,3 +131,18 @@ def test_bad_input_is_named(model, seeded, monkeypatch):
     monkeypatch.setenv("QDIFF_ISA", "sse9")
     with pytest.raises(QdiffError, match="cannot run QDIFF_ISA=sse9"):
         qdiff.load(seeded())
+
+
+def test_a_program_ends_cleanly_while_a_daemon_thread_is_in_a_call(seeded):
+    program = """
+import sys, threading, qdiff
+model, started = qdiff.load(sys.argv[1], threads=2), threading.Event()
+def work():
+    while True:
+        model.logits(list(range(60)))
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", program, seeded()], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
