@@ -176,3 +176,9 @@ def test_a_path_that_is_no_file_is_named(name, cause, tmp_path, monkeypatch):
     os.mkfifo("pipe")
     with pytest.raises(QdiffError, match=cause):
         resolve(name)
+
+
+def test_the_demo_has_a_name_in_python_too(smol):
+    assert resolve("demo:q8_0") == smol("Q8_0")
+    with pytest.raises(QdiffError, match="the demo has no 'Q9' file"):
+        resolve("demo:Q9")

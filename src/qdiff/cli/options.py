@@ -13,13 +13,12 @@ from qdiff.engine.sampling import Sampling
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model
-from qdiff.files.sources import from_hub
+from qdiff.files.sources import DEMO_PREFIX, from_hub, resolve
 from qdiff.runs.reading import load_tokens
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt, read_messages, read_text
 from qdiff.text.tokenizer import Tokenizer
 
-DEMO_PREFIX = "demo:"
 MODEL_HELP = "a GGUF, any of its shards, a name in Ollama's store, or demo:Q8_0"
 SETUP_HELP = "NUMERICS[+deq|+deq16][@DEVICE], such as exact@cuda or candle-cpu+deq"
 
@@ -61,10 +60,8 @@ def model_of(args: Namespace) -> ModelFile:
 def _open(name: str) -> ModelFile:
     if not name.startswith(DEMO_PREFIX):
         return open_model(name)
-    from qdiff.making.demo import demo_file
-
     with progress_bars() as progress:
-        return open_model(demo_file(name.removeprefix(DEMO_PREFIX).upper(), progress))
+        return open_model(resolve(name, progress))
 
 
 def _download(name: str) -> ModelFile:

@@ -8,13 +8,14 @@ from pathlib import Path
 from qdiff.errors import QdiffError
 from qdiff.files import hub, ollama
 
+DEMO_PREFIX = "demo:"
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order, so that `-hf REPO` means the same file
 
 
-def resolve(model: str | os.PathLike[str]) -> Path:
-    """The file at a path or, if there is none, the model of that name in Ollama's store."""
+def resolve(model: str | os.PathLike[str], progress: hub.Progress | None = None) -> Path:
+    """The file at a path or, if there is none, the demo's or Ollama's model of that name."""
     name = os.fspath(model)
     if not name:
         raise QdiffError("the model's name is empty. Give a GGUF's path, or an Ollama model.")
@@ -22,6 +23,10 @@ def resolve(model: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if os.path.isfile(path):  # noqa: PTH113
         return path
+    if name.startswith(DEMO_PREFIX):
+        from qdiff.making.demo import demo_file
+
+        return demo_file(name.removeprefix(DEMO_PREFIX).upper(), progress)
     if blob := ollama.find(name):
         return blob
     if os.path.isdir(path):  # noqa: PTH112

@@ -6,6 +6,7 @@ from qdiff.engine.architecture import read_architecture
 from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.sources import DEMO_PREFIX, resolve
 from qdiff.making.checkpoint import open_checkpoint
 from qdiff.making.vocabulary import NORMAL
 
@@ -18,8 +19,9 @@ def open_reference(source: str, progress: Progress | None = None) -> ModelFile:
     """A checkpoint's folder or name on the hub, or else a GGUF."""
     if source.endswith(".safetensors"):
         raise QdiffError(f"{source} is only a checkpoint's weights. Give the folder that holds it.")
-    if source.endswith(".gguf") or os.path.isfile(source):  # noqa: PTH113
-        return open_model(source)
+    is_file = os.path.isfile(source)  # noqa: PTH113
+    if is_file or source.endswith(".gguf") or source.startswith(DEMO_PREFIX):
+        return open_model(resolve(source, progress))
     return open_checkpoint(source, progress)
 
 
