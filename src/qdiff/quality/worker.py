@@ -9,9 +9,12 @@ from enum import IntEnum
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.engine.model import Model, load
+from qdiff.backends import open_backend
+from qdiff.engine.model import Model
+from qdiff.engine.runner import Runner
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.numerics.setup import Setup
 from qdiff.quality.job import Job, Task, scored_tokens
 
 POSITIONS_AT_ONCE = 32
@@ -31,7 +34,7 @@ class Worker:
         """`files` are the reference, then the job's models."""
         self.job, self.threads = job, threads or os.cpu_count()
         passes = [(files[0], job.reference_setup), *itertools.product(files[1:], job.setups)]
-        self.models = [load(file, setup, threads=threads) for file, setup in passes]
+        self.models = _load(passes, threads)
         # Past this, some file has only padding.
         self.vocabulary = min(model.vocabulary_size for model in self.models)
 
@@ -84,6 +87,16 @@ class Worker:
             logits = session.feed(text[-1:] or prompt, last=1)
             text.append(int(logits[0, : self.vocabulary].argmax()))
         return text
+
+
+def _load(passes: Sequence[tuple[ModelFile, str]], threads: int | None) -> list[Model]:
+    """The passes on the CPU share a back end, and so its threads and each file's weights."""
+    models, cpu = [], open_backend(Setup.parse("f32"), threads)
+    for file, name in passes:
+        setup = Setup.parse(name)
+        is_native = setup.device == "cpu" and setup.numerics.arithmetic != "float64"
+        models.append(Model(Runner(file, setup, cpu if is_native else open_backend(setup))))
+    return models
 
 
 class _Distribution:
