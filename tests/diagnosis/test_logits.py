@@ -128,6 +128,14 @@ def test_every_preset_is_expected_with_its_cause(path, judge, setup):
     assert outcome(judge.diagnose(run)) == ("expected", (cause,))
 
 
+def test_a_float_file_whose_prompt_went_through_blas_is_expected(seeded):
+    path = seeded("llama", "BF16")
+    run = record(qdiff.load(path, "llamacpp-cpu:blas", threads=1), TOKENS[:40], 24)
+    found = judge_for(path).diagnose(run)
+    assert outcome(found) == ("expected", ("half-precision",))
+    assert next(s for s in found.spreads if s.fits).correlation > 0.99
+
+
 @pytest.mark.parametrize("setup", ["exact", "reference"])
 def test_the_logits_of_exact_and_reference_are_identical(path, judge, setup):
     logits = qdiff.load(path, setup, threads=1).logits(TOKENS)

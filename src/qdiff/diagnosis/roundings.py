@@ -158,6 +158,7 @@ def _caches_beside_activations() -> Iterator[HonestRounding]:
 
 _CPU = NUMERICS["llamacpp-cpu"]
 _WIDE_CPU = replace(_CPU, cache="f32", query_rounding=None)  # For a cache of another type.
+_BLAS = NUMERICS["llamacpp-cpu:blas"]
 _VULKAN = NUMERICS["llamacpp-vulkan"]
 
 
@@ -214,8 +215,9 @@ RARE = (
     ),
     _half("f16 sums in batches", _VULKAN),
     _half("f16 sums of single products in batches", _VULKAN, _single_products),
+    replace(_eight("8-bit activations outside batches", _BLAS), traceable=False),
     replace(
-        _eight("8-bit activations outside batches", NUMERICS["llamacpp-cpu:blas"]), traceable=False
+        _half("activations in the weights' float type outside batches", _BLAS), quantized=False
     ),
     _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
     _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),

@@ -83,6 +83,7 @@ class Ladder:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
         is_short = len(like.error.values) < AMPLE_ROWS
         hint = HINT * self._needed(like.rounding, like.ratio, len(like.error.values))
+        hint /= len(like.rounding.causes)  # The sign of two roundings at once is faint.
         is_hinted = like.ratio < CLOSE and (like.correlation > hint or is_short)
         # Sums in f16 share their error only if they are taken in the same order.
         is_unordered = self._sums_in_half(like.rounding) and not self._lacks_half_logits(
