@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -207,3 +208,10 @@ def test_the_command_records_a_run_that_diagnose_judges(seeded, tmp_path, capsys
 
     assert main([*command, "--url", "localhost"]) == 2
     assert "--url is for server" in capsys.readouterr().err
+
+
+def test_a_machine_without_llama_cpp_is_told_to_install_it(seeded, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(qdiff.QdiffError, match="Install it"):
+        LlamaCpp(seeded())

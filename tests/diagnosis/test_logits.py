@@ -129,8 +129,8 @@ def test_every_preset_is_expected_with_its_cause(path, judge, setup):
 
 
 def test_a_float_file_whose_prompt_went_through_blas_is_expected(seeded):
-    path = seeded("llama", "BF16")
-    run = record(qdiff.load(path, "llamacpp-cpu:blas", threads=1), TOKENS[:40], 24)
+    path = seeded(replace(SHAPES["llama3"], layers=4), "BF16")
+    run = record(qdiff.load(path, "llamacpp-cpu:blas", threads=1), TOKENS * 2, 20)
     found = judge_for(path).diagnose(run)
     assert outcome(found) == ("expected", ("half-precision",))
     assert next(s for s in found.spreads if s.fits).correlation > 0.99

@@ -70,6 +70,10 @@ def test_an_epsilon_that_moves_one_norm_by_a_few_last_bits_is_found(seeded):
     assert next(o.own for o in found.operations if not o.healthy) < STEP_TOLERANCE
 
 
+def test_taps_give_a_wrong_number_to_three_digits(path, judge):
+    assert "5,200 for" in judge.diagnose(tapped_run_of(path, Bug(base=0.0104))).summary
+
+
 def test_a_small_unknown_bug_in_every_layer_does_not_pass_for_f16(path, judge):
     assert place(judge.diagnose(tapped_run_of(path, Bug(score_scale=1.002)))) == ("bug", 0, "attn")
 

@@ -148,7 +148,7 @@ class Search:
         return any(
             test.matches
             and abs(test.slope - 1) < max(2 * test.uncertainty, 0.003)
-            and (test.explained > 0.99 or (test.explained > OVERWHELMING and not test.variant.dial))
+            and test.explained > (1 - 1e-6 if test.variant.dial else OVERWHELMING)
             for test in self._of(fault)[:1]
         )
 

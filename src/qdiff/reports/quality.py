@@ -91,6 +91,8 @@ def split(quality: Quality) -> Sheet:
         f"Weights: KL from the reference to the file under {quality.yardstick}, the yardstick. "
         "Arithmetic: KL from there to the row."
     )
+    if not any(row.arithmetic_kl for row in quality.rows):
+        note += " To see what an engine adds, list its preset too, such as llamacpp-cpu."
     head = ["", "weights cost", "arithmetic adds", "arithmetic's share"]
     return Sheet("Where the loss comes from", head, rows, note)
 

@@ -52,6 +52,10 @@ def find_library(build: str | os.PathLike[str] | None) -> Path:
         for path in (folder / nearby / name for nearby in NEARBY for name in NAMES):
             if path.is_file():
                 return Path(os.path.normpath(path))
+    if build is None and not any(_usual_places()):
+        raise QdiffError(
+            "found no llama.cpp on the PATH. Install it, or name its build folder with --build."
+        )
     where = "near llama.cpp's programs on the PATH" if build is None else f"in or near {build}"
     raise QdiffError(
         f"found no libllama {where}. Name llama.cpp's build folder with --build; "
