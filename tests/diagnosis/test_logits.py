@@ -7,6 +7,7 @@ from support.diagnosis import TOKENS, engine_for, judge_for, log_softmax, run_of
 
 import qdiff
 from qdiff.diagnosis.faults import FAULTS
+from qdiff.diagnosis.observation import STRAY, Observation
 from qdiff.making.seeded import SHAPES
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import to_bfloat, to_half
@@ -230,6 +231,23 @@ def test_one_wrong_logit_is_a_bug(path, judge, eight_bit):
     found = judge.diagnose(Run(TOKENS, logits))
     assert outcome(found) == ("bug", ())
     assert "id 516 after position 30" in " ".join(found.evidence)
+
+
+def test_logits_that_move_with_the_heads_input_are_no_strays(smol):
+    """In real llama.cpp, 8-bit noise moved ten spellings of `.)` by 17 times the median error."""
+    judge, tokens, closer = judge_for(smol("Q8_0")), [504, 1573], 2677
+    right = qdiff.load(judge.file, "f32", threads=1).logits(tokens)
+    head = judge.file.tensors["token_embd.weight"].floats()
+    head = head - head.mean(0)
+    change = head @ np.linalg.solve(head.T @ head, head[closer])
+    assert change[closer] > STRAY * np.median(np.abs(change))
+
+    def strays(change):
+        run = Run(tokens, right + change / np.float32(change[closer]))
+        return Observation(judge._case(run, None, None)).strays(np.zeros(2))
+
+    assert not strays(change)
+    assert (1, closer) in strays(np.arange(len(head)) == closer)
 
 
 @pytest.mark.parametrize("fill", [np.zeros_like, lambda x: np.roll(x, 1, 0), lambda x: x * 1e30])

@@ -43,11 +43,10 @@ class Lens:
         head, norm = model.graph.named["logits"].op, model.graph.named["output_norm"].op
         assert isinstance(head, MatMul)
         assert isinstance(norm, Norm)
-        whole = head.weights.tensor
-        shape = len(self.columns), whole.columns
-        self._head = Tensor(whole.name, whole.format, shape, whole.data[self.columns])
+        self._whole, self._gains = head.weights.tensor, norm.weight.floats()
+        self._head = self._rows(self.columns)
         self._bias = head.bias and Tensor.from_floats("bias", head.bias.floats()[self.columns])
-        self._whitening = self._whiten(self._head.floats() * norm.weight.floats())
+        self._whitening, self._typical = self._whiten(self._head.floats() * self._gains)
 
     def narrow(self, plan: Plan) -> Plan:
         """The plan with a head that computes only the ids in view."""
@@ -85,12 +84,27 @@ class Lens:
     def size(self, error: Error) -> float:
         return float(np.sqrt(np.square(self.sizes(error)).mean()))
 
+    def implied(self, errors: Floats, ids: Integers) -> Floats:
+        """The errors at `ids` that go with one row's `errors`, if all come from the head's input.
+
+        For a lens with one row of ids.
+        """
+        seen, others = (x.floats() * self._gains for x in (self._head, self._rows(ids)))
+        (whitening,), mean = self._whitening, seen.mean(0)
+        source = (errors - errors.mean()) @ whitening @ whitening.T @ (seen - mean)
+        return (others - mean) @ source / self._typical
+
     @property
     def freedom(self) -> float:
         """The independent numbers in a row."""
         return float(min(self._whitening.shape[2], self.counts.mean() - 1))
 
-    def _whiten(self, head: Floats) -> Floats:
+    def _rows(self, ids: Integers) -> Tensor:
+        whole = self._whole
+        return Tensor(whole.name, whole.format, (len(ids), whole.columns), whole.data[ids])
+
+    def _whiten(self, head: Floats) -> tuple[Floats, float]:
+        """For each row of ids, the map to `Error.white`. And the last one's typical variance."""
         found = []
         for places, known in zip(self._places, self._known, strict=True):
             rows = (head[places] - head[places[known]].mean(0)) * known[:, None]
@@ -99,7 +113,7 @@ class Lens:
             variances, axes = np.maximum(variances[-rank:], 0), axes[:, -rank:]
             typical = np.median(variances[-(known.sum() - 1) :]) or 1.0
             found.append(axes / np.sqrt(variances / typical + RIDGE))
-        return np.array(found, np.float32)
+        return np.array(found, np.float32), float(typical)
 
 
 def sample_ids(usable: Integers) -> Integers:

@@ -8,7 +8,7 @@ import numpy as np
 from qdiff.arrays import Array, Floats, Integers
 from qdiff.diagnosis import sampler
 from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.lens import sample_ids
+from qdiff.diagnosis.lens import SAMPLE, sample_ids
 from qdiff.diagnosis.results import Basis
 from qdiff.diagnosis.sampler import Picks
 from qdiff.diagnosis.storage import Storage, spacing
@@ -16,7 +16,7 @@ from qdiff.runs import Run
 
 TOP = 64  # The most entries of a row that are used, where a run has only the best.
 FORBIDDEN = -1e4  # Engines forbid a token with a logit at or below this, often minus infinity.
-STRAY = 15.0  # Times the row's median error. The largest of 10^7 honest errors is about 9 times.
+STRAY = 15.0  # Times the row's median error. The largest of 10^7 normal errors is about 8 times.
 
 
 def has_rows(run: Run) -> bool:
@@ -106,6 +106,11 @@ class Observation:
             far = np.flatnonzero(np.abs(errors) > limit)
             largest = np.maximum(np.abs(values[far]), np.abs(self.truth.logits[index][ids[far]]))
             far = far[np.abs(errors[far]) > limit + 4 * spacing(largest, self.storage.kind)]
+            if self.full is not None and 0 < len(far) < SAMPLE:
+                # Rounding can move a few related tokens this far, but then others move with them.
+                sample = self.error.values[index]
+                implied = self.lens.implied(np.where(np.abs(sample) > limit, 0, sample), ids[far])
+                far = far[np.abs(errors[far] - implied) > limit]
             found += [(position, token) for token in ids[far].tolist()]
         return found
 

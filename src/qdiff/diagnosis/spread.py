@@ -86,9 +86,8 @@ class Ladder:
         hint /= len(like.rounding.causes)  # The sign of two roundings at once is faint.
         is_hinted = like.ratio < CLOSE and (like.correlation > hint or is_short)
         # Sums in f16 share their error only if they are taken in the same order.
-        is_unordered = self._sums_in_half(like.rounding) and not self._lacks_half_logits(
-            like.rounding
-        )
+        rounding = like.rounding
+        is_unordered = self._sums_in_half(rounding) and not self._lacks_half_logits(rounding)
         return like.sized and (is_hinted or is_unordered or self.is_thin)
 
     def beside(self, error: Error, honest: Error) -> Likeness:
@@ -117,8 +116,8 @@ class Ladder:
         # A row as right as float32 makes it was not rounded. Many bugs spare position 0.
         spared = bool(((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any())
         alike = correlation(self._trial.even(error), self._trial.even(honest))
-        # No more of the run's error can come from a rounding than that rounding gives.
         needed = self._needed(rounding, ratio, len(rows)) * (1 + spared)
+        # No more of the run's error can come from a rounding than that rounding gives.
         shown = alike > needed and alike * ratio < 1.5 * slack
 
         typical = RATIOS[0] / slack < ratio < RATIOS[1] * slack and (shown or not spared)
