@@ -239,7 +239,9 @@ def test_logits_that_move_with_the_heads_input_are_no_strays(smol):
     right = qdiff.load(judge.file, "f32", threads=1).logits(tokens)
     head = judge.file.tensors["token_embd.weight"].floats()
     head = head - head.mean(0)
-    change = head @ np.linalg.solve(head.T @ head, head[closer])
+    cluster = head @ np.linalg.solve(head.T @ head, head[closer])
+    noise = head @ np.random.default_rng(0).standard_normal(head.shape[1], np.float32)
+    change = noise + cluster / cluster[closer] * 20 * np.median(np.abs(noise))
     assert change[closer] > STRAY * np.median(np.abs(change))
 
     def strays(change):
