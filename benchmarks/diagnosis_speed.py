@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python benchmarks/diagnosis_speed.py BUILD MODEL.gguf
 
-BUILD is the folder of a build of llama.cpp. `--honest` leaves out the runs with bugs.
+BUILD is the folder of a build of llama.cpp.
 """
 
 import argparse
@@ -33,8 +33,6 @@ def runs(args):
             return engine.run(tokens, 0, taps=taps)
 
     yield "llama.cpp", llama()
-    if args.honest:
-        return
     yield "llama.cpp, with every tap", llama(taps=True)
     yield "llama.cpp, a Q4_0 cache", llama("-fa on -ctk q4_0 -ctv q4_0")
     yield "llama.cpp, a wrong epsilon", llama(EPSILON)
@@ -71,6 +69,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build")
     parser.add_argument("model")
-    parser.add_argument("--honest", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
         main(parser.parse_args(), Path(folder))

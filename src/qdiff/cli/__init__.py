@@ -53,6 +53,8 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit status."""
+    # NumPy's idle threads would spin for a while after each product, on the kernels' cores.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -7,14 +7,22 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.faults import Scene, Variant
+from qdiff.diagnosis.faults import Scene, Variant, block_decoding
 from qdiff.diagnosis.lens import Error
 from qdiff.diagnosis.observation import Observation
 from qdiff.diagnosis.results import Hypothesis, Status
 from qdiff.diagnosis.retrace import Trace
 from qdiff.diagnosis.roundings import FLOAT32
 from qdiff.diagnosis.search import OVERWHELMING, Search, Test, dot, row_dots
-from qdiff.diagnosis.spread import SHOWN_STEADY, Ladder, Likeness, best_fit, is_settled, onset
+from qdiff.diagnosis.spread import (
+    SHOWN_STEADY,
+    Ladder,
+    Likeness,
+    best_fit,
+    is_gross,
+    is_settled,
+    onset,
+)
 
 SUBSTANTIAL = 0.5  # The share of the squared error that a bug must explain if more is left over.
 MOVES = 10.0  # Times float32's error at position 0: the least that a trace may put down to a bug.
@@ -56,15 +64,17 @@ class Inquiry:
         search = self._first_search(plain)
         found = self._blame(search, plain)
         if not found and not is_settled(plain.likenesses):
-            # The order only saves time: no rare rounding is many times the largest common one.
-            is_gross = all(like.ratio > 6 for like in plain.likenesses)
-            if not is_gross:
+            bugs_first = is_gross(plain.likenesses)  # The order only saves time.
+            if not bugs_first:
                 plain = self._honestly((), self.seen.error, rare=True)
             # A 4-bit cache blurs attention, as many bugs do, so a faint sign of one settles little.
             if not is_settled(plain.likenesses, beyond=SHOWN_STEADY):
-                search.try_all(self.case.faults, self.scene)
+                faults = self.case.faults
+                if is_settled(plain.likenesses):  # Misread weights are slow, and blur nothing.
+                    faults = tuple(fault for fault in faults if fault is not block_decoding)
+                search.try_all(faults, self.scene)
                 found = self._blame(search, plain)
-            if not found and is_gross:
+            if not found and bugs_first:
                 plain = self._honestly((), self.seen.error, rare=True)
             if not found and is_settled(plain.likenesses):
                 search = self._first_search(plain)

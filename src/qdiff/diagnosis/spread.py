@@ -14,7 +14,7 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.diagnosis.executor import Call
 from qdiff.diagnosis.lens import Error
-from qdiff.diagnosis.roundings import EIGHT_BIT, FLOAT32, HonestRounding
+from qdiff.diagnosis.roundings import CACHE, EIGHT_BIT, FLOAT32, HonestRounding
 from qdiff.diagnosis.search import correlation
 from qdiff.diagnosis.storage import Storage
 from qdiff.diagnosis.trial import Trial
@@ -24,6 +24,7 @@ from qdiff.numerics.rounding import BFLOAT
 # An honest run's error over its emulation's: in the median row, and in the worst.
 RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
 CLOSE = 1.4  # The ratio up to which no other rounding need be tried.
+GROSS = 6.0
 FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one rounding do.
 # Honest runs correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
 # Bugs do at 0, give or take 0.09.
@@ -73,6 +74,8 @@ class Ladder:
         for rounding in self._roundings:
             if not rounding.common and (not rare or is_settled(found)):
                 break
+            if not rounding.common and CACHE not in rounding.causes and is_gross(found):
+                continue
             honest = self._trial.honest(rounding, self._calls)
             # A rounding may not come into play in these calls.
             if honest and self._trial.lens.size(honest) > 3 * self._trial.lens.size(found[0].error):
@@ -171,6 +174,11 @@ class Ladder:
 
 def _is_half_sum(node: Node) -> bool:
     return isinstance(node.op, MatMul) and node.op.half_total
+
+
+def is_gross(likenesses: Iterable[Likeness]) -> bool:
+    """Whether the error is so far past the common roundings that only a cache's could be it."""
+    return all(like.ratio > GROSS for like in likenesses if like.rounding.common)
 
 
 def is_settled(likenesses: Iterable[Likeness], beyond: float = -math.inf) -> bool:
