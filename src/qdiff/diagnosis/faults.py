@@ -104,7 +104,8 @@ def rope_base(scene: Scene) -> Iterator[Variant]:
         ),
     )
     yield from (dial.at(main.base / 2, subtle=True), dial.at(main.base * 2, subtle=True))
-    yield from map(dial.at, (1e4, 5e5, 1e6, *(main.base * by for by in (0.1, 10, 0.01, 0.001))))
+    yield from map(dial.at, (1e4, 5e5, 1e6))
+    yield from (dial.at(main.base * by) for by in (0.1, 10, 0.01, 100, 0.001))
     for base in {rotation.base for rotation in (main, *others)} if others else ():
         words = f"one rotation base of {base:,.0f} for sliding and full layers alike"
         yield Variant(words, partial(Plan.rotate, alter=partial(replace, base=base)), subtle=True)
