@@ -1,6 +1,7 @@
 """Which logits are compared, and how their errors are weighed."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -89,10 +90,16 @@ class Lens:
 
         For a lens with one row of ids.
         """
-        seen, others = (x.floats() * self._gains for x in (self._head, self._rows(ids)))
-        (whitening,), mean = self._whitening, seen.mean(0)
-        source = (errors - errors.mean()) @ whitening @ whitening.T @ (seen - mean)
-        return (others - mean) @ source / self._typical
+        (whitening,), (centred, mean) = self._whitening, self._centred_head
+        source = (errors - errors.mean()) @ whitening @ whitening.T @ centred
+        return (self._rows(ids).floats() * self._gains - mean) @ source / self._typical
+
+    @cached_property
+    def _centred_head(self) -> tuple[Floats, Floats]:
+        """The head's rows in view less their mean, and that mean."""
+        seen = self._head.floats() * self._gains
+        mean = seen.mean(0)
+        return seen - mean, mean
 
     @property
     def freedom(self) -> float:

@@ -84,14 +84,15 @@ class Ladder:
 
     def leaves_doubt(self, like: Likeness) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
-        is_short = len(like.error.values) < AMPLE_ROWS
-        hint = HINT * self._needed(like.rounding, like.ratio, len(like.error.values))
-        hint /= len(like.rounding.causes)  # The sign of two roundings at once is faint.
-        is_hinted = like.ratio < CLOSE and (like.correlation > hint or is_short)
+        if not like.sized:
+            return False
+        rounding, rows = like.rounding, len(like.error.values)
+        hint = HINT * self._needed(rounding, like.ratio, rows)
+        hint /= len(rounding.causes)  # The sign of two roundings at once is faint.
+        if self.is_thin or (like.ratio < CLOSE and (like.correlation > hint or rows < AMPLE_ROWS)):
+            return True
         # Sums in f16 share their error only if they are taken in the same order.
-        rounding = like.rounding
-        is_unordered = self._sums_in_half(rounding) and not self._lacks_half_logits(rounding)
-        return like.sized and (is_hinted or is_unordered or self.is_thin)
+        return self._sums_in_half(rounding) and not self._lacks_half_logits(rounding)
 
     def beside(self, error: Error, honest: Error) -> Likeness:
         """`error` beside another draw of 8-bit noise than the ladder's own."""
