@@ -17,6 +17,13 @@ PINNED = json.loads(Path(__file__).with_name("exact-1.json").read_text())
 IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(66)]  # Past one tile, and Gemma's window.
 QUESTION = [1, 4093, 198, 1780, 314, 36828, 47, 2, 198, 1, 520, 9531, 198]
 SAMPLING = Sampling(temperature=1.3, top_k=100, top_p=0.95, min_p=0.01, seed=5)
+# All that release 6eafcb2 loads, the widened ones too.
+FORMATS = (
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("TQ1_0", "TQ2_0", "MXFP4", "NVFP4"),
+)
 
 SCALED = {"llama.rope.scaling.factor": 4.0, "llama.rope.scaling.original_context_length": 32}
 VARIANTS = {
@@ -45,6 +52,10 @@ def smol_digest(backend, smol, quantization):
 @pytest.mark.parametrize("case", PINNED["seeded"])
 def test_seeded_digests_never_change(backend, seeded, case):
     assert seeded_digest(backend, seeded, case) == PINNED["seeded"][case]
+
+
+def test_every_format_of_the_release_has_a_digest():
+    assert not [name for name in FORMATS if f"llama {name}" not in PINNED["seeded"]]
 
 
 @pytest.mark.parametrize("quantization", PINNED["smol"])
