@@ -16,7 +16,7 @@ from support.texts import paragraphs
 
 import qdiff
 from qdiff.capture import LlamaCpp
-from qdiff.engine.graph import Attention, MatMul, Quantize, Round
+from qdiff.graph import Attention, MatMul, Quantize, Round
 from qdiff.numerics.presets import NUMERICS
 from qdiff.runs import Run
 

@@ -73,7 +73,7 @@ struct Q8_0 : Layout<32, 1, 8> {
   static INLINE Words codes(B b, int q) { return b.word(q); }
 };
 
-// Float weights under `exact`: see engine/weights.py.
+// Float weights under `exact`: see graph/weights.py.
 struct WIDE : Layout<32, 1, 16> {
   static constexpr int bits = 8, zero = 128, parts = 2;
   static INLINE uint32_t prepare(int i, const uint32_t* file) { return file[i] ^ 0x80808080; }

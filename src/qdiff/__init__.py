@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from qdiff.engine.model import Model as Model
     from qdiff.engine.model import load as load
     from qdiff.engine.qmatmul import QMatMul as QMatMul
-    from qdiff.engine.sampling import Sampling as Sampling
+    from qdiff.numerics.sampling import Sampling as Sampling
     from qdiff.engine.session import Session as Session
     from qdiff.errors import QdiffError as QdiffError
-    from qdiff.files.sources import from_hub as from_hub
-    from qdiff.hardware import devices as devices
+    from qdiff.sources import from_hub as from_hub
+    from qdiff.engine.devices import devices as devices
     from qdiff.inspection.contents import inspect as inspect
     from qdiff.quality.measure import measure_quality as measure_quality
     from qdiff.quality.results import Quality as Quality
@@ -49,19 +49,19 @@ _HOMES = {
     "QMatMul": "engine.qmatmul",
     "QdiffError": "errors",
     "Quality": "quality.results",
-    "Sampling": "engine.sampling",
+    "Sampling": "numerics.sampling",
     "Session": "engine.session",
     "Step": "engine.generation",
     "bench": "speed.measure",
     "build_prompt": "text.prompt",
-    "from_hub": "files.sources",
+    "from_hub": "sources",
     "load": "engine.model",
     "Run": "runs",
     "compare": "comparison.compare",
     "Comparison": "comparison.results",
     "check": "comparison.sensitivity",
     "experiment": "comparison.demo",
-    "devices": "hardware",
+    "devices": "engine.devices",
     "inspect": "inspection.contents",
     "verify": "runs.verification",
     "load_run": "runs",

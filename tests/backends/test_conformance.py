@@ -9,8 +9,8 @@ from support.backends import ISAS, TARGETS, backend_for, model_on, numpy_model
 
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import NumpyBackend
-from qdiff.engine import graph as ops
-from qdiff.engine.builder import Builder
+from qdiff import graph as ops
+from qdiff.graph.builder import Builder
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.files.tensor import Tensor

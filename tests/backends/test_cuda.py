@@ -17,8 +17,8 @@ import qdiff
 from qdiff.backends.cuda import products
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import NumpyBackend
-from qdiff.engine import graph as ops
-from qdiff.engine.builder import Builder
+from qdiff import graph as ops
+from qdiff.graph.builder import Builder
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.making.seeded import SHAPES, seeded_tensor

@@ -3,7 +3,7 @@ import pytest
 
 from qdiff.backends import probe
 from qdiff.backends.numpy import NumpyBackend, NumpyProgram
-from qdiff.engine import graph as ops
+from qdiff import graph as ops
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.numerics import exact

@@ -17,8 +17,8 @@ from qdiff.backends.numpy import NumpyBackend
 from qdiff.backends.probe import require_exact
 from qdiff.backends.webgpu import WebGpuBackend, device, list_devices
 from qdiff.backends.webgpu.plan import HARDWARE
-from qdiff.engine import graph as ops
-from qdiff.engine.builder import Builder
+from qdiff import graph as ops
+from qdiff.graph.builder import Builder
 from qdiff.errors import QdiffError
 from qdiff.making.seeded import SHAPES, seeded_tensor
 from qdiff.numerics.rounding import to_half

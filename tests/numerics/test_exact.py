@@ -5,7 +5,7 @@ import pytest
 from support.texts import prose
 
 import qdiff
-from qdiff.engine.weights import WIDE, Weights, integer_parts
+from qdiff.graph.weights import WIDE, Weights, integer_parts
 from qdiff.files.tensor import Tensor
 from qdiff.numerics import exact
 from qdiff.numerics.rounding import to_bfloat

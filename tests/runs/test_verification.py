@@ -7,7 +7,7 @@ import pytest
 import qdiff
 from qdiff import QdiffError, Run, Sampling, verify
 from qdiff.engine import runner
-from qdiff.engine.digest import run_digest
+from qdiff.numerics.digest import run_digest
 from qdiff.making.seeded import SHAPES, write_seeded
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from qdiff.arrays import Bytes, Floats
-from qdiff.engine.graph import Graph
+from qdiff.graph import Graph
 from qdiff.files.formats import Format
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from qdiff.arrays import Array, Floats
 from qdiff.backends.interface import Segment
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph, Node
-from qdiff.engine.weights import float_weights, integer_parts
+from qdiff import graph as ops
+from qdiff.graph import Graph, Node
+from qdiff.graph.weights import float_weights, integer_parts
 from qdiff.numerics import exact
 from qdiff.numerics.rounding import Blocks, to_half
 

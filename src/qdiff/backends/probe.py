@@ -11,9 +11,9 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Backend, Segment
 from qdiff.backends.numpy import NumpyBackend
-from qdiff.engine import graph as ops
-from qdiff.engine.builder import Builder
-from qdiff.engine.graph import Graph, Node
+from qdiff import graph as ops
+from qdiff.graph.builder import Builder
+from qdiff.graph import Graph, Node
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.making.random_weights import random_vector, seeded_tensor

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.engine.architecture import read_architecture
+from qdiff.families.architecture import read_architecture
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model

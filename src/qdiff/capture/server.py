@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from qdiff.capture.local import MAX_TOKENS
-from qdiff.capture.replies import error_message, parse_chunks, read_reply
-from qdiff.capture.responses import ResponseReader
-from qdiff.diagnosis.prompts import Meant
+from qdiff.runs.replies import error_message, parse_chunks, read_reply
+from qdiff.runs.responses import ResponseReader
+from qdiff.text.readings import Meant
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model

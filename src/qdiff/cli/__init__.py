@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (QdiffError, MemoryError) as error:
-        from qdiff.reports.terminal.text import one_line
+        from qdiff.wording import one_line
 
         no_memory = "out of memory. Try a shorter context (-c), or a setup without +deq."
         line = one_line(str(error)) if isinstance(error, QdiffError) else no_memory

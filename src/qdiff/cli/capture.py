@@ -12,7 +12,7 @@ from qdiff.cli import options
 from qdiff.cli.output import note, print_json, progress_bars
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.reports.terminal.text import counted, printable, size
+from qdiff.wording import counted, printable, size
 from qdiff.runs.run import Run
 from qdiff.text.prompt import read_messages, read_text
 

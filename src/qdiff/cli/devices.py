@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from qdiff.backends.cpu import default_threads
 from qdiff.cli.output import print_json, progress_bars, show
-from qdiff.hardware import devices
+from qdiff.engine.devices import devices
 from qdiff.reports.terminal.inspection import devices_report
 
 

@@ -7,7 +7,7 @@ import qdiff
 from qdiff.cli import STATUS, options
 from qdiff.cli.output import note, print_json, progress_bars, show
 from qdiff.diagnosis.judge import Judge
-from qdiff.diagnosis.prompts import Meant
+from qdiff.text.readings import Meant
 from qdiff.diagnosis.reproducer import save_reproducer
 from qdiff.diagnosis.roundings import HONEST_CAUSES
 from qdiff.errors import QdiffError

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from qdiff.reports.terminal.text import one_line
+from qdiff.wording import one_line
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -12,13 +12,13 @@ from qdiff.comparison.results import Distance, Side
 from qdiff.comparison.trials import Trials
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.diagnosis.roundings import ACTIVATIONS, HALF_PRECISION, ORDER
-from qdiff.engine.builder import matmul_plan
+from qdiff.graph.builder import matmul_plan
 from qdiff.files.model_file import ModelFile
 from qdiff.inspection.roundings import matrices, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import BlockRounding
 from qdiff.numerics.setup import Setup
-from qdiff.reports.terminal.text import figure, listed
+from qdiff.wording import figure, listed
 
 # An RMS difference, over the logits' own spread. On SmolLM2 a change of order gives about 2e-6,
 # and the mildest rounding, an f16 cache, about 5e-4.

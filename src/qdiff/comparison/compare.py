@@ -15,11 +15,11 @@ from qdiff.comparison.trials import Trials, side_of
 from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.engine.model import GREEDY
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.sampling import Sampling
 from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile, open_model
-from qdiff.hardware import real_gpu
+from qdiff.engine.devices import real_gpu
 from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.setup import Setup
 from qdiff.runs.run import Run

@@ -9,7 +9,7 @@ from qdiff.comparison.distance import first_difference, pair_of
 from qdiff.comparison.results import Cure, Side
 from qdiff.comparison.trials import Trials, side_of
 from qdiff.engine.model import Model
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.presets import EXACT, GPU_FLOAT, NUMERICS
 from qdiff.numerics.setup import Setup
 from qdiff.runs.recording import replay

@@ -10,7 +10,7 @@ from pathlib import Path
 from qdiff.comparison.distance import is_greedy
 from qdiff.comparison.trials import Trials
 from qdiff.engine.model import GREEDY
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.sampling import Sampling
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.setup import Setup

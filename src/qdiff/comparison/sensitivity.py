@@ -12,17 +12,17 @@ from qdiff.backends import cpu
 from qdiff.comparison.distance import distance, first_difference
 from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.diagnosis.results import Verdict
-from qdiff.engine.digest import run_digest, step_hash
+from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.engine.generation import Step, decode
 from qdiff.engine.model import GREEDY, Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile, open_model
-from qdiff.hardware import devices as find_devices
+from qdiff.engine.devices import devices as find_devices
 from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
-from qdiff.reports.terminal.text import counted
+from qdiff.wording import counted
 from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt

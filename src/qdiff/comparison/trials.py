@@ -12,10 +12,10 @@ from qdiff.backends import open_backend
 from qdiff.backends.interface import Backend
 from qdiff.comparison.distance import best_token
 from qdiff.comparison.results import Cost, Side
-from qdiff.engine.graph import MatMul
+from qdiff.graph import MatMul
 from qdiff.engine.model import GREEDY, Model
 from qdiff.engine.runner import Runner
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.sampling import Sampling
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.setup import Setup

@@ -7,7 +7,7 @@ import numpy as np
 
 from qdiff.diagnosis.executor import Call, Executor
 from qdiff.diagnosis.faults import Fault
-from qdiff.diagnosis.prompts import Meant
+from qdiff.text.readings import Meant
 from qdiff.diagnosis.roundings import HonestRounding
 from qdiff.diagnosis.trial import Trials
 from qdiff.runs import Run

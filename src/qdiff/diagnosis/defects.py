@@ -8,7 +8,7 @@ from qdiff.arrays import Array, Floats
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import rope
 from qdiff.diagnosis.plan import remembered
-from qdiff.engine.graph import Attention, MatMul, Norm, Rope
+from qdiff.graph import Attention, MatMul, Norm, Rope
 from qdiff.files.formats import Groups
 from qdiff.numerics.rounding import FloatRounding
 

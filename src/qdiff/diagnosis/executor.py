@@ -11,8 +11,8 @@ from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
 from qdiff.diagnosis.plan import Plan
-from qdiff.engine.forward import angle_inputs
-from qdiff.engine.graph import Graph, Input, Node
+from qdiff.families.forward import angle_inputs
+from qdiff.graph import Graph, Input, Node
 from qdiff.engine.runner import Feed, Runner
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact

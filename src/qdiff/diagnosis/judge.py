@@ -14,7 +14,7 @@ from qdiff.diagnosis.lens import sample_ids
 from qdiff.diagnosis.logits import judge_logits, measure
 from qdiff.diagnosis.observation import Observation, broken_rows, has_rows
 from qdiff.diagnosis.pair import judge_pair
-from qdiff.diagnosis.prompts import Meant, Remark
+from qdiff.text.readings import Meant, Remark
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis, Spread
 from qdiff.diagnosis.roundings import HONEST_CAUSES, ORDER, ROUNDINGS
 from qdiff.diagnosis.symptoms import check_sampler, judge_broken
@@ -22,7 +22,7 @@ from qdiff.diagnosis.taps import beside_logits, judge_taps
 from qdiff.diagnosis.text import judge_text
 from qdiff.diagnosis.transcript import read_transcript
 from qdiff.diagnosis.trial import Progress, Trials
-from qdiff.engine.graph import MatMul
+from qdiff.graph import MatMul
 from qdiff.engine.model import Model
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError

@@ -23,7 +23,7 @@ from qdiff.diagnosis.roundings import (
 from qdiff.diagnosis.search import Search, correlation, dot, row_dots
 from qdiff.diagnosis.spread import onset
 from qdiff.diagnosis.storage import narrowest_float
-from qdiff.engine.graph import Attention, Gate, MatMul, Quantize, Round
+from qdiff.graph import Attention, Gate, MatMul, Quantize, Round
 from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 
 # Relative errors that float32 gives: in a few steps, and in a long sum taken in any order.

@@ -8,7 +8,7 @@ import numpy as np
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis import prompts
 from qdiff.diagnosis.executor import Executor
-from qdiff.diagnosis.prompts import Meant
+from qdiff.text.readings import Meant
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
 from qdiff.diagnosis.roundings import ORDER
 from qdiff.diagnosis.spread import CHAOTIC

@@ -8,8 +8,8 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
-from qdiff.engine.graph import Graph, Input, Last, Node, Op
-from qdiff.engine.rotation import Rotation
+from qdiff.graph import Graph, Input, Last, Node, Op
+from qdiff.numerics.rotation import Rotation
 
 Kind = TypeVar("Kind", bound=Op)
 # An operation that no back end has. It takes the step, whose cache is a dict, and its inputs.

@@ -9,7 +9,7 @@ from qdiff.arrays import Floats
 from qdiff.diagnosis.executor import F32, Call, Executor
 from qdiff.diagnosis.lens import Lens
 from qdiff.diagnosis.plan import Change, Plan, given, unchanged
-from qdiff.engine.graph import Attention, Input, Node
+from qdiff.graph import Attention, Input, Node
 from qdiff.numerics.rules import Numerics
 from qdiff.runs import Run
 

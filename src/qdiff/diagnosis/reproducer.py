@@ -8,8 +8,8 @@ import numpy as np
 from qdiff.arrays import Array, Floats
 from qdiff.diagnosis.replay import HEAD, Replay
 from qdiff.diagnosis.results import Reproducer
-from qdiff.engine.forward import angle_inputs
-from qdiff.engine.graph import MatMul, Node, Norm, Rope
+from qdiff.families.forward import angle_inputs
+from qdiff.graph import MatMul, Node, Norm, Rope
 from qdiff.runs.containers import write_container
 from qdiff.runs.run import VERSION
 

@@ -20,7 +20,7 @@ from qdiff.diagnosis.faults import Variant
 from qdiff.diagnosis.lens import Lens
 from qdiff.diagnosis.plan import Plan
 from qdiff.diagnosis.roundings import HonestRounding
-from qdiff.engine.graph import Attention, Gate, Node, Norm, Round
+from qdiff.graph import Attention, Gate, Node, Norm, Round
 from qdiff.numerics.rounding import HALF
 
 REPLICAS, DRAWS = 64, 4  # In one pass, and the most passes for a rounding and a bug.

@@ -9,9 +9,9 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.diagnosis.executor import F32
 from qdiff.diagnosis.plan import Change, Plan, unchanged
-from qdiff.engine.graph import Attention, MatMul, Node, Op, Quantize, Round
-from qdiff.engine.rotation import Rotation
-from qdiff.engine.weights import Weights
+from qdiff.graph import Attention, MatMul, Node, Op, Quantize, Round
+from qdiff.numerics.rotation import Rotation
+from qdiff.graph.weights import Weights
 from qdiff.files.formats import IQ4_LEVELS
 from qdiff.files.tensor import Tensor
 from qdiff.numerics.presets import NUMERICS

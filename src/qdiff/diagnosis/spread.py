@@ -18,7 +18,7 @@ from qdiff.diagnosis.roundings import CACHE, EIGHT_BIT, FLOAT32, HonestRounding
 from qdiff.diagnosis.search import correlation
 from qdiff.diagnosis.storage import Storage
 from qdiff.diagnosis.trial import Trial
-from qdiff.engine.graph import MatMul, Node
+from qdiff.graph import MatMul, Node
 from qdiff.numerics.rounding import BFLOAT
 
 # An honest run's error over its emulation's: in the median row, and in the worst.

@@ -8,7 +8,7 @@ from qdiff.diagnosis.executor import F32
 from qdiff.diagnosis.faults import overflow
 from qdiff.diagnosis.observation import Observation, broken_rows
 from qdiff.diagnosis.plan import Plan
-from qdiff.diagnosis.prompts import Remark
+from qdiff.text.readings import Remark
 from qdiff.diagnosis.results import Diagnosis
 from qdiff.diagnosis.roundings import EIGHT_BIT
 from qdiff.diagnosis.text import NEAR_TIE, margin_noise

@@ -14,7 +14,7 @@ from qdiff.diagnosis.reproducer import cut_reproducer
 from qdiff.diagnosis.results import Diagnosis, Operation
 from qdiff.diagnosis.roundings import ORDER
 from qdiff.diagnosis.search import Test
-from qdiff.engine.graph import MatMul
+from qdiff.graph import MatMul
 
 EXPLAINS = 0.6  # The share of an operation's squared error for which a bug is named.
 TIGHT = 1e-2  # An unexplained error below which taps say more than the logits' statistics.

@@ -10,7 +10,7 @@ from qdiff.diagnosis import prompts, sampler
 from qdiff.diagnosis.case import Case
 from qdiff.diagnosis.faults import Scene
 from qdiff.diagnosis.lens import Error
-from qdiff.diagnosis.prompts import Remark
+from qdiff.text.readings import Remark
 from qdiff.diagnosis.results import Choice, Diagnosis
 from qdiff.diagnosis.sampler import Picks
 from qdiff.diagnosis.trial import Trial, Trials, Truth

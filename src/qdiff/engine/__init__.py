@@ -1,1 +1,1 @@
-"""The forward pass, and the model that runs it."""
+"""The model that runs a forward pass: its sessions, its KV cache and its scheduler."""

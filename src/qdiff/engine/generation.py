@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from qdiff.arrays import Floats
-from qdiff.engine.digest import run_digest, step_hash
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.digest import run_digest, step_hash
+from qdiff.numerics.sampling import Sampling
 from qdiff.engine.session import Session, feed_together
 from qdiff.text.tokenizer import Tokenizer
 

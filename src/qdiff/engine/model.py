@@ -10,7 +10,7 @@ from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.engine.generation import Generation, Step, collect, decode
 from qdiff.engine.runner import Feed, Runner
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.sampling import Sampling
 from qdiff.engine.session import Session, checked_ids, feed_together
 from qdiff.errors import QdiffError, require_count
 from qdiff.files.model_file import ModelFile, open_model

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
-from qdiff.engine.builder import Builder, matmul_plan
+from qdiff.graph.builder import Builder, matmul_plan
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.files.model_file import ModelFile, open_model

@@ -8,10 +8,10 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Backend, PackedRows, Program, Segment
-from qdiff.engine.architecture import read_architecture
-from qdiff.engine.builder import matmul_plan
-from qdiff.engine.forward import ForwardPass, angle_inputs
-from qdiff.engine.graph import Graph
+from qdiff.families.architecture import read_architecture
+from qdiff.graph.builder import matmul_plan
+from qdiff.families.forward import ForwardPass, angle_inputs
+from qdiff.graph import Graph
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact

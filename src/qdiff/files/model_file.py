@@ -17,7 +17,7 @@ import numpy as np
 from qdiff.arrays import Array, Bytes
 from qdiff.errors import QdiffError
 from qdiff.files.header import HeaderError, Strings, TensorEntry, read_header
-from qdiff.files.sources import resolve, shard_paths
+from qdiff.sources import resolve, shard_paths
 from qdiff.files.tensor import Tensor
 
 T = TypeVar("T")

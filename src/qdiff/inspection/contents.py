@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from qdiff.engine.architecture import Architecture, read_architecture
+from qdiff.families.architecture import Architecture, read_architecture
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model
 from qdiff.inspection.roundings import matrices, rounding_words, weight_bytes

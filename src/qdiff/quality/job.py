@@ -8,7 +8,7 @@ import numpy as np
 
 from qdiff import __version__
 from qdiff.arrays import Integers
-from qdiff.engine.architecture import read_architecture
+from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.setup import Setup

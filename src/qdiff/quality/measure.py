@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.engine.architecture import read_architecture
+from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile, open_model

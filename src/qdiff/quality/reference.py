@@ -2,11 +2,11 @@
 
 import os
 
-from qdiff.engine.architecture import read_architecture
+from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile, open_model
-from qdiff.files.sources import DEMO_PREFIX, resolve
+from qdiff.sources import DEMO_PREFIX, resolve
 from qdiff.making.checkpoint import open_checkpoint
 from qdiff.making.vocabulary import NORMAL
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from qdiff.quality.results import Forks, Quality, QualityRow
 from qdiff.quality.statistics import Estimate
-from qdiff.reports.terminal.text import counted, listed, size
+from qdiff.wording import counted, listed, size
 
 
 @dataclass(frozen=True)

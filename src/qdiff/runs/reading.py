@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qdiff.arrays import Array
-from qdiff.engine.architecture import read_architecture
-from qdiff.engine.forward import ForwardPass
-from qdiff.engine.sampling import Sampling
+from qdiff.families.architecture import read_architecture
+from qdiff.families.forward import ForwardPass
+from qdiff.numerics.sampling import Sampling
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model
 from qdiff.numerics.setup import Setup
@@ -22,7 +22,7 @@ from qdiff.runs.run import ARRAYS, LOGPROB_SLACK, NOTES, NUMBERS, VERSION, Run
 from qdiff.text.prompt import Prompt
 
 if TYPE_CHECKING:
-    from qdiff.diagnosis.prompts import Meant
+    from qdiff.text.readings import Meant
 
 TAP = re.compile(r"embed|output_norm|blk\.\d+\.\w+", re.ASCII)
 
@@ -58,7 +58,7 @@ def load_tokens(path: Path, file: ModelFile) -> Run:
 def _read(path: Path, file: ModelFile | None, prompt: "str | Prompt | Meant | None" = None) -> Run:
     contents = read_container(path)
     if contents is None:
-        from qdiff.capture.readers import read_foreign
+        from qdiff.runs.readers import read_foreign
 
         return replace(read_foreign(path, file, prompt), path=path)
     try:

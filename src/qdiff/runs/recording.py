@@ -7,11 +7,11 @@ import numpy as np
 
 from qdiff import __version__
 from qdiff.arrays import Floats, Integers
-from qdiff.engine.architecture import read_architecture
-from qdiff.engine.digest import run_digest, step_hash
+from qdiff.families.architecture import read_architecture
+from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.engine.generation import Step
 from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
-from qdiff.engine.sampling import Sampling
+from qdiff.numerics.sampling import Sampling
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from qdiff.engine.digest import run_digest, step_hash
+from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.engine.model import Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.hub import Progress

@@ -12,7 +12,7 @@ import numpy as np
 
 from qdiff.backends.cpu import CpuBackend
 from qdiff.backends.cpu.host import choose_threads
-from qdiff.engine.graph import MatMul
+from qdiff.graph import MatMul
 from qdiff.engine.model import Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile, open_model

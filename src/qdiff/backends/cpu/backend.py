@@ -10,9 +10,9 @@ from qdiff.arrays import Floats
 from qdiff.backends.cpu.host import choose_isa, choose_threads, cpu_name
 from qdiff.backends.cpu.plan import ROW_OPS, plan
 from qdiff.backends.interface import Segment
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph, Node
-from qdiff.engine.weights import Weights
+from qdiff import graph as ops
+from qdiff.graph import Graph, Node
+from qdiff.graph.weights import Weights
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.numerics import exact

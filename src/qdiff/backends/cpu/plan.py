@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import qdiff._native as _native
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph, Node
+from qdiff import graph as ops
+from qdiff.graph import Graph, Node
 from qdiff.numerics import exact
 
 ROW_OPS = (ops.Norm, ops.Quantize, ops.Round, ops.Rope, ops.Gate, ops.Add)

@@ -10,8 +10,8 @@ from qdiff.backends.cuda.device import Buffer, Device, Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import Attend, Heads
 from qdiff.backends.cuda.weights import aligned, covering
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph
+from qdiff import graph as ops
+from qdiff.graph import Graph
 from qdiff.numerics.exact import TILE
 
 NO_WINDOW = 2**31

@@ -12,8 +12,8 @@ from qdiff.backends.cuda.fusion import Task, fuse
 from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
 from qdiff.backends.cuda.weights import WeightStore
 from qdiff.backends.interface import PackedRows, Segment
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph, Node
+from qdiff import graph as ops
+from qdiff.graph import Graph, Node
 from qdiff.errors import QdiffError
 from qdiff.numerics.rounding import HALF, INT16
 

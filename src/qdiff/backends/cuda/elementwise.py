@@ -6,8 +6,8 @@ from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.weights import BAND, covering
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Node
+from qdiff import graph as ops
+from qdiff.graph import Node
 from qdiff.files.formats import Format
 from qdiff.numerics.exact import CHUNK
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qdiff.backends.cuda.device import Device
 from qdiff.backends.cuda.weights import WeightStore
-from qdiff.engine import graph as ops
+from qdiff import graph as ops
 
 
 @dataclass(frozen=True)

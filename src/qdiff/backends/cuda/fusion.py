@@ -6,8 +6,8 @@ A value is fused away only when nothing else reads it and it is no output, so ta
 from collections import defaultdict
 from dataclasses import dataclass
 
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph, Node
+from qdiff import graph as ops
+from qdiff.graph import Graph, Node
 
 MOST_MATRICES = 3  # In one launch.
 

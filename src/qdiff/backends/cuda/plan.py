@@ -13,8 +13,8 @@ from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import Attend, Products, Task
 from qdiff.backends.cuda.weights import WeightStore, aligned, tiled_bytes
 from qdiff.backends.interface import PackedRows, Segment
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph
+from qdiff import graph as ops
+from qdiff.graph import Graph
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Format
 from qdiff.numerics import exact

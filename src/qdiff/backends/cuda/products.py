@@ -9,9 +9,9 @@ from qdiff.backends.cuda.device import Device, Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import MOST_MATRICES, Products, matmul_of
 from qdiff.backends.cuda.weights import BAND, covering
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Node
-from qdiff.engine.weights import WIDE
+from qdiff import graph as ops
+from qdiff.graph import Node
+from qdiff.graph.weights import WIDE
 from qdiff.files.formats import Format
 from qdiff.numerics.exact import BLOCK, CHUNK
 

@@ -8,9 +8,9 @@ import numpy as np
 from qdiff.arrays import Array
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Buffer, Device, Launch
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph
-from qdiff.engine.weights import Weights
+from qdiff import graph as ops
+from qdiff.graph import Graph
+from qdiff.graph.weights import Weights
 from qdiff.files.formats import Format
 from qdiff.files.tensor import Tensor
 from qdiff.numerics import exact

@@ -9,8 +9,8 @@ import numpy as np
 
 from qdiff.arrays import Bytes
 from qdiff.backends.webgpu.device import ROW_TILE, Buffer, Device, Kernel
-from qdiff.engine.graph import Attention, Graph
-from qdiff.engine.weights import Weights
+from qdiff.graph import Attention, Graph
+from qdiff.graph.weights import Weights
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Format
 from qdiff.numerics.exact import TILE

@@ -13,9 +13,9 @@ import numpy as np
 
 from qdiff.backends.webgpu.device import QUERIES, Buffer
 from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes
-from qdiff.engine import graph as ops
-from qdiff.engine.graph import Graph, Node
-from qdiff.engine.weights import Weights, integer_parts
+from qdiff import graph as ops
+from qdiff.graph import Graph, Node
+from qdiff.graph.weights import Weights, integer_parts
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.numerics.exact import BLOCK, TILE

@@ -13,7 +13,7 @@ from qdiff.backends.interface import Segment
 from qdiff.backends.webgpu.device import Buffer, Device, Kernel
 from qdiff.backends.webgpu.layout import Cache
 from qdiff.backends.webgpu.plan import Grid, Launch, Planner, Rows, Step, Value, pitch
-from qdiff.engine.graph import Input
+from qdiff.graph import Input
 from qdiff.errors import QdiffError
 from qdiff.numerics import exact
 

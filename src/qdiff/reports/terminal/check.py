@@ -16,7 +16,7 @@ from qdiff.reports.terminal.layout import (
     section,
     styled,
 )
-from qdiff.reports.terminal.text import counted, figure, listed
+from qdiff.wording import counted, figure, listed
 from qdiff.runs.verification import Verification
 
 FAILURES = {

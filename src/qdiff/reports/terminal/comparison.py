@@ -9,7 +9,7 @@ from qdiff.comparison.distance import first_difference
 from qdiff.comparison.results import Comparison, Cost, Cure, Distance, Pair, Side
 from qdiff.reports.terminal import layout
 from qdiff.reports.terminal.layout import GOOD, NOTABLE, QUIET, Cell, paragraph, section, styled
-from qdiff.reports.terminal.text import counted, figure, listed, quoted, size
+from qdiff.wording import counted, figure, listed, quoted, size
 
 FORK_MARK = "▸"
 CURES = {"dequantize": "dequantize both", "f32": "float activations", "exact": "exact"}

@@ -9,7 +9,7 @@ from qdiff.making.demo import NAME
 from qdiff.reports.terminal import comparison as parts
 from qdiff.reports.terminal import layout
 from qdiff.reports.terminal.layout import GOOD, NOTABLE, Cell, paragraph, section, styled
-from qdiff.reports.terminal.text import figure, quoted, size
+from qdiff.wording import figure, quoted, size
 
 ROWS = (
     (CPU, METAL, "8-bit activations"),

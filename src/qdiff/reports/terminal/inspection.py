@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from qdiff.hardware import Device
+from qdiff.engine.devices import Device
 from qdiff.inspection.contents import PREFILL_TOKENS, Inspection, PromptInfo, RoundingInfo
 from qdiff.reports.terminal import layout
 from qdiff.reports.terminal.layout import (
@@ -19,7 +19,7 @@ from qdiff.reports.terminal.layout import (
     section,
     styled,
 )
-from qdiff.reports.terminal.text import counted, one_line, quoted, size
+from qdiff.wording import counted, one_line, quoted, size
 
 FORMS = {
     "exact": "packed, under exact",

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from qdiff.reports.terminal.text import one_line, printable
+from qdiff.wording import one_line, printable
 
 MAX_WIDTH = 100
 GOOD, BAD, NOTABLE, QUIET = "green", "red", "yellow", "dim"

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qdiff.engine.architecture import read_architecture
+from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import open_model
 from qdiff.files.tensor import Tensor

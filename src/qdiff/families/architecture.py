@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qdiff.engine.graph import Activation, Pairing
-from qdiff.engine.rotation import Rotation, Yarn
+from qdiff.graph import Activation, Pairing
+from qdiff.numerics.rotation import Rotation, Yarn
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from qdiff.capture.replies import parse_chunks, read_reply
-from qdiff.capture.responses import ResponseReader
-from qdiff.diagnosis.prompts import Meant
+from qdiff.runs.replies import parse_chunks, read_reply
+from qdiff.runs.responses import ResponseReader
+from qdiff.text.readings import Meant
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.run import Run

@@ -1,9 +1,9 @@
 """The forward pass, written once for every family, numerics and device."""
 
-from qdiff.engine.architecture import Architecture
-from qdiff.engine.builder import Builder
-from qdiff.engine.graph import Add, Attention, Gate, Graph, Last, Node, Norm, Rope
-from qdiff.engine.rotation import Rotation
+from qdiff.families.architecture import Architecture
+from qdiff.graph.builder import Builder
+from qdiff.graph import Add, Attention, Gate, Graph, Last, Node, Norm, Rope
+from qdiff.numerics.rotation import Rotation
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor

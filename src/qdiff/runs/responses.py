@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from qdiff.capture.replies import Candidate, Reply
-from qdiff.diagnosis.prompts import Meant, other_readings
+from qdiff.runs.replies import Candidate, Reply
+from qdiff.text.readings import Meant, other_readings
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.run import Run

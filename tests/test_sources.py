@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from qdiff.errors import QdiffError
-from qdiff.files.sources import from_hub, resolve
+from qdiff.sources import from_hub, resolve
 
 COMMIT = "c" * 40
 SHARDS = [f"BF16/m-BF16-0000{number}-of-00002.gguf" for number in (1, 2)]

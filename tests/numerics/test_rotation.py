@@ -1,6 +1,6 @@
 import numpy as np
 
-from qdiff.engine.rotation import Rotation
+from qdiff.numerics.rotation import Rotation
 
 
 def test_angles_match_libm_far_into_a_context():

@@ -1,7 +1,7 @@
 """Turns the forward pass into nodes, with the roundings that the numerics ask for."""
 
-from qdiff.engine.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
-from qdiff.engine.weights import UNCENTRED, WIDE, Weights
+from qdiff.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
+from qdiff.graph.weights import UNCENTRED, WIDE, Weights
 from qdiff.errors import QdiffError
 from qdiff.files.formats import F16, F32
 from qdiff.files.tensor import Tensor

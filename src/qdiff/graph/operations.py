@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from qdiff.engine.weights import Weights
+from qdiff.graph.weights import Weights
 from qdiff.files.tensor import Tensor
 from qdiff.numerics.rounding import BlockRounding, Rounding
 from qdiff.numerics.rules import Arithmetic, CacheType, WeightRounding

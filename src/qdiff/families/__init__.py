@@ -1,0 +1,1 @@
+"""Model families: from a file's header to its forward pass."""
