@@ -19,9 +19,9 @@ from support.texts import paragraphs
 
 import qdiff
 from qdiff.diagnosis.faults import FAULTS
-from qdiff.files.model_file import open_model
 from qdiff.making.seeded import SHAPES, write_seeded
 from qdiff.runs import Run
+from qdiff.sources import open_model
 from qdiff.text.tokenizer import Tokenizer
 
 PROMPTS, TOKENS = 20, 64

@@ -8,7 +8,7 @@ import multiprocessing
 import resource
 import statistics
 
-from qdiff.files.model_file import open_model
+from qdiff.sources import open_model
 from qdiff.text.prompt import build_prompt
 from qdiff.text.tokenizer import Tokenizer
 

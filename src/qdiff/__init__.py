@@ -6,6 +6,8 @@ Names load on first use, so that the command line starts quickly.
 import importlib
 from typing import TYPE_CHECKING
 
+from qdiff.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from qdiff.comparison.compare import compare as compare
     from qdiff.comparison.demo import experiment as experiment
@@ -15,17 +17,16 @@ if TYPE_CHECKING:
     from qdiff.diagnosis.judge import diagnose as diagnose
     from qdiff.diagnosis.reproducer import save_reproducer as save_reproducer
     from qdiff.diagnosis.results import Diagnosis as Diagnosis
+    from qdiff.engine.devices import devices as devices
     from qdiff.engine.generation import Generation as Generation
     from qdiff.engine.generation import Step as Step
     from qdiff.engine.model import Model as Model
     from qdiff.engine.model import load as load
     from qdiff.engine.qmatmul import QMatMul as QMatMul
-    from qdiff.numerics.sampling import Sampling as Sampling
     from qdiff.engine.session import Session as Session
     from qdiff.errors import QdiffError as QdiffError
-    from qdiff.sources import from_hub as from_hub
-    from qdiff.engine.devices import devices as devices
     from qdiff.inspection.contents import inspect as inspect
+    from qdiff.numerics.sampling import Sampling as Sampling
     from qdiff.quality.measure import measure_quality as measure_quality
     from qdiff.quality.results import Quality as Quality
     from qdiff.reports.html.save import save_html as save_html
@@ -34,10 +35,9 @@ if TYPE_CHECKING:
     from qdiff.runs import record as record
     from qdiff.runs import replay as replay
     from qdiff.runs.verification import verify as verify
+    from qdiff.sources import from_hub as from_hub
     from qdiff.speed.measure import bench as bench
     from qdiff.text.prompt import build_prompt as build_prompt
-
-__version__ = "0.1.0"
 
 _HOMES = {
     "Diagnosis": "diagnosis.results",

@@ -7,14 +7,21 @@ from pathlib import Path
 
 from qdiff.errors import QdiffError
 from qdiff.files import hub, ollama
+from qdiff.files.model_file import ModelFile, open_gguf
+from qdiff.files.shards import shard_names
+from qdiff.progress import Progress
 
 DEMO_PREFIX = "demo:"
-_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 _COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order, so that `-hf REPO` means the same file
 
 
-def resolve(model: str | os.PathLike[str], progress: hub.Progress | None = None) -> Path:
+def open_model(model: str | os.PathLike[str] | ModelFile) -> ModelFile:
+    """Map the model that `resolve` finds. One that is open already comes back as it is."""
+    return model if isinstance(model, ModelFile) else open_gguf(resolve(model))
+
+
+def resolve(model: str | os.PathLike[str], progress: Progress | None = None) -> Path:
     """The file at a path or, if there is none, the demo's or Ollama's model of that name."""
     name = os.fspath(model)
     if not name:
@@ -47,28 +54,7 @@ def resolve(model: str | os.PathLike[str], progress: hub.Progress | None = None)
     )
 
 
-def shard_names(name: str) -> list[str]:
-    """The names of all the shards that go with `name`, or just `name` if it is no shard's."""
-    if not (match := _SHARD.fullmatch(name)) or not (count := int(match["count"])):
-        return [name]
-    return [f"{match['stem']}-{index:05}-of-{count:05}.gguf" for index in range(1, count + 1)]
-
-
-def shard_paths(path: Path, count: int) -> list[Path]:
-    """The `count` shards of the model that has one at `path`."""
-    paths = [path.with_name(name) for name in shard_names(path.name)]
-    if len(paths) != count:
-        raise QdiffError(
-            f"{path} is one of {count} shards, but is not named as one. "
-            f"Put them in one folder, as NAME-00001-of-{count:05}.gguf and so on."
-        )
-    for shard in paths:
-        if not shard.is_file():
-            raise QdiffError(f"the shard {shard} is missing. Download all {count} to that folder.")
-    return paths
-
-
-def from_hub(name: str, progress: hub.Progress | None = None) -> Path:
+def from_hub(name: str, progress: Progress | None = None) -> Path:
     """The GGUF `OWNER/REPO[:QUANT]` in the Hugging Face cache, downloaded if it is not there.
 
     A cached file is used without asking for a newer one, so that runs stay comparable.

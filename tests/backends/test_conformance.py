@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from support.backends import ISAS, TARGETS, backend_for, model_on, numpy_model
 
+from qdiff import graph as ops
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import NumpyBackend
-from qdiff import graph as ops
-from qdiff.graph.builder import Builder
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.files.tensor import Tensor
+from qdiff.graph.builder import Builder
 from qdiff.making.random_weights import SCALES, seeded_tensor
 from qdiff.making.seeded import SHAPES
 from qdiff.numerics import exact

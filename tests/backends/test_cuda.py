@@ -14,13 +14,13 @@ if sys.platform == "darwin":
 from support.backends import backend_for, model_on, numpy_model
 
 import qdiff
+from qdiff import graph as ops
 from qdiff.backends.cuda import products
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import NumpyBackend
-from qdiff import graph as ops
-from qdiff.graph.builder import Builder
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
+from qdiff.graph.builder import Builder
 from qdiff.making.seeded import SHAPES, seeded_tensor
 from qdiff.numerics.setup import Setup
 

@@ -20,10 +20,10 @@ from qdiff.backends.cuda.fusion import Attend, Products, fuse
 from qdiff.backends.cuda.plan import Layout, Shape
 from qdiff.backends.cuda.weights import chunk_order, tiled_bytes
 from qdiff.backends.interface import Segment
-from qdiff.graph.builder import Builder
-from qdiff.graph.weights import WIDE
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
+from qdiff.graph.builder import Builder
+from qdiff.graph.weights import WIDE
 from qdiff.making.seeded import seeded_tensor
 from qdiff.numerics.setup import Setup
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from qdiff import graph as ops
 from qdiff.backends import probe
 from qdiff.backends.numpy import NumpyBackend, NumpyProgram
-from qdiff import graph as ops
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.numerics import exact

@@ -12,14 +12,14 @@ import pytest
 from support.backends import TARGETS, backend_for, model_on, numpy_model
 
 import qdiff
+from qdiff import graph as ops
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.backends.probe import require_exact
 from qdiff.backends.webgpu import WebGpuBackend, device, list_devices
 from qdiff.backends.webgpu.plan import HARDWARE
-from qdiff import graph as ops
-from qdiff.graph.builder import Builder
 from qdiff.errors import QdiffError
+from qdiff.graph.builder import Builder
 from qdiff.making.seeded import SHAPES, seeded_tensor
 from qdiff.numerics.rounding import to_half
 from qdiff.numerics.setup import Setup

@@ -3,10 +3,10 @@ from support.command_line import qdiff as command
 
 import qdiff
 from qdiff import QdiffError
-from qdiff.engine import devices as hardware
 from qdiff.backends import probe
 from qdiff.backends.cpu import CpuBackend, instruction_sets
 from qdiff.comparison import demo, trials
+from qdiff.engine import devices as hardware
 from qdiff.engine.devices import Device
 
 

@@ -10,7 +10,7 @@ import qdiff
 from qdiff import QdiffError, Sampling
 from qdiff.engine import runner
 from qdiff.files.formats import FORMATS
-from qdiff.files.model_file import open_model
+from qdiff.sources import open_model
 
 IDS = list(range(10, 40))
 WARM = Sampling(temperature=1.5, top_k=50, seed=7)

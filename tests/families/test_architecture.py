@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import open_model
+from qdiff.families.architecture import read_architecture
 from qdiff.files.tensor import Tensor
 from qdiff.making.seeded import write_seeded
+from qdiff.sources import open_model
 
 
 @pytest.fixture(scope="module")

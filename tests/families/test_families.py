@@ -7,10 +7,10 @@ from support import checkpoints, peers
 from support.texts import prose
 
 import qdiff
-from qdiff.files.model_file import open_model
 from qdiff.making.checkpoint import open_checkpoint
 from qdiff.making.demo import REPO, demo_file
 from qdiff.making.seeded import write_seeded
+from qdiff.sources import open_model
 from qdiff.text.tokenizer import Tokenizer
 
 

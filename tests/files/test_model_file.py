@@ -14,8 +14,9 @@ from support.gguf_files import raw_gguf, some_tensors, write_gguf
 
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
+from qdiff.sources import open_model
 
 Type = gguf.GGUFValueType
 

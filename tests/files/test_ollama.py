@@ -6,8 +6,8 @@ import pytest
 from support.ollama import serving
 
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import open_model
 from qdiff.making.seeded import SHAPES, write_seeded
+from qdiff.sources import open_model
 
 MODELS = {"tiny": "llama", "tiny:q8": "qwen2", "me/Tiny:v1.0": "qwen3", "hf.co/a/b:Q8_0": "gemma3"}
 

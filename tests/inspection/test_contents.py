@@ -4,7 +4,8 @@ from collections import Counter
 from support import peers
 
 import qdiff
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
+from qdiff.sources import open_model
 
 
 def test_tensors_and_formats_are_those_that_the_gguf_package_reads(seeded):

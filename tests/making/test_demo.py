@@ -9,9 +9,9 @@ import pytest
 from support import peers
 
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import open_model
 from qdiff.making import demo
 from qdiff.making.demo import demo_file
+from qdiff.sources import open_model
 
 HASHES = {
     "Q8_0": "b4db6bdb0a0bb57833f47d0a41bb3a3bb65cd142f47d824a3fd31730626d5557",

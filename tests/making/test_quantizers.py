@@ -4,9 +4,9 @@ import pytest
 from support import peers
 
 from qdiff.files.formats import FORMATS
-from qdiff.files.model_file import open_model
 from qdiff.making.quantizers import QUANTIZERS, quantize
 from qdiff.making.seeded import Shape, write_seeded
+from qdiff.sources import open_model
 
 
 def awkward_rows():

@@ -8,8 +8,8 @@ from support import peers
 
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
-from qdiff.files.model_file import open_model
 from qdiff.making.seeded import SHAPES, Shape, seeded_tensor, write_seeded
+from qdiff.sources import open_model
 
 TINY = ["llama", "llama3", "qwen2", "qwen3", "gemma3"]
 

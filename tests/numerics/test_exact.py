@@ -5,8 +5,8 @@ import pytest
 from support.texts import prose
 
 import qdiff
-from qdiff.graph.weights import WIDE, Weights, integer_parts
 from qdiff.files.tensor import Tensor
+from qdiff.graph.weights import WIDE, Weights, integer_parts
 from qdiff.numerics import exact
 from qdiff.numerics.rounding import to_bfloat
 

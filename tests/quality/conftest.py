@@ -1,9 +1,9 @@
 import pytest
 from support.texts import prose
 
-from qdiff.files.model_file import open_model
 from qdiff.making.convert import write_quantized
 from qdiff.making.seeded import Shape, write_seeded
+from qdiff.sources import open_model
 
 
 @pytest.fixture(scope="session")

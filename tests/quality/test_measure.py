@@ -8,9 +8,9 @@ from support.texts import paragraphs, prose
 
 import qdiff
 from qdiff import QdiffError, measure_quality
-from qdiff.files.model_file import open_model
 from qdiff.making.demo import REPO, demo_file
 from qdiff.making.seeded import Shape, write_seeded
+from qdiff.sources import open_model
 
 PROMPTS = [paragraph[:30] for paragraph in paragraphs()[:6]]
 

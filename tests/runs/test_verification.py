@@ -7,8 +7,8 @@ import pytest
 import qdiff
 from qdiff import QdiffError, Run, Sampling, verify
 from qdiff.engine import runner
-from qdiff.numerics.digest import run_digest
 from qdiff.making.seeded import SHAPES, write_seeded
+from qdiff.numerics.digest import run_digest
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from qdiff.backends.numpy import NumpyBackend
 from qdiff.engine.model import Model
 from qdiff.engine.runner import Runner
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import open_model
 from qdiff.numerics.setup import Setup
+from qdiff.sources import open_model
 
 ISAS = instruction_sets()
 # QDIFF_TEST_TARGETS narrows the suites, as in "cuda" or "avx2,webgpu". "cpu" is every ISA here.

@@ -5,7 +5,8 @@ import pytest
 from support import peers
 
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
+from qdiff.sources import open_model
 from qdiff.text.prompt import build_prompt, read_messages, read_text
 from qdiff.text.tokenizer import Tokenizer
 

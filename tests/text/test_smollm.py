@@ -4,8 +4,8 @@ from support import peers
 from support.mixed_text import mixed_text
 
 from qdiff.files.hub import download
-from qdiff.files.model_file import open_model
 from qdiff.making.demo import REPO, demo_file
+from qdiff.sources import open_model
 from qdiff.text.prompt import build_prompt
 from qdiff.text.tokenizer import Tokenizer
 

@@ -8,7 +8,8 @@ from support.gguf_files import write_gguf
 from support.mixed_text import mixed_text
 
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
+from qdiff.sources import open_model
 from qdiff.text.pretokenizers import PRETOKENIZERS
 from qdiff.text.tokenizer import Tokenizer
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from qdiff.arrays import Bytes, Floats
-from qdiff.graph import Graph
 from qdiff.files.formats import Format
+from qdiff.graph import Graph
 
 
 @dataclass(frozen=True)

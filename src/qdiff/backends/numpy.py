@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.arrays import Array, Floats
 from qdiff.backends.interface import Segment
-from qdiff import graph as ops
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import float_weights, integer_parts
 from qdiff.numerics import exact

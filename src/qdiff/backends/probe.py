@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Backend, Segment
 from qdiff.backends.numpy import NumpyBackend
-from qdiff import graph as ops
-from qdiff.graph.builder import Builder
-from qdiff.graph import Graph, Node
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Graph, Node
+from qdiff.graph.builder import Builder
 from qdiff.making.random_weights import random_vector, seeded_tensor
 from qdiff.numerics import exact
 from qdiff.numerics.setup import Setup

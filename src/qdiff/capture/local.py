@@ -9,12 +9,13 @@ from typing import Self
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.families.architecture import read_architecture
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.families.architecture import read_architecture
+from qdiff.files.model_file import ModelFile
 from qdiff.runs.recording import Source, as_prompt
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
 
@@ -29,7 +30,7 @@ class LocalEngine(ABC):
     context: int | None = None
 
     def __init__(self, model: str | os.PathLike[str] | ModelFile) -> None:
-        self.file = model if isinstance(model, ModelFile) else open_model(model)
+        self.file = open_model(model)
         self._architecture = read_architecture(self.file)
         self._tokenizer = Tokenizer(self.file)
 

@@ -11,17 +11,18 @@ from dataclasses import replace
 from typing import Any
 
 from qdiff.capture.local import MAX_TOKENS
-from qdiff.runs.replies import error_message, parse_chunks, read_reply
-from qdiff.runs.responses import ResponseReader
-from qdiff.text.readings import Meant
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.runs.reading import check_run
 from qdiff.runs.recording import Source, as_prompt
+from qdiff.runs.replies import error_message, parse_chunks, read_reply
+from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 from qdiff.text.chat import Message
 from qdiff.text.prompt import Prompt, build_prompt
+from qdiff.text.readings import Meant
 
 TOP = 20  # The most that Ollama and the OpenAI API give.
 GREETING_SECONDS, ANSWER_SECONDS = 10, 1800
@@ -43,7 +44,7 @@ class Server:
         api_key: str | None = None,
     ) -> None:
         self.url, self._api_key = _base(url), api_key
-        self.file = model if isinstance(model, ModelFile) else open_model(model)
+        self.file = open_model(model)
         self._reader = ResponseReader(self.file)
         match self._probe("/props"), self._probe("/api/version"):
             case {"default_generation_settings": _} as props, _:

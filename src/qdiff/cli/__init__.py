@@ -14,8 +14,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qdiff import __version__
 from qdiff.errors import QdiffError
+from qdiff.version import __version__
 
 COMMANDS = {
     "compare": "show where setups or run files part ways, and why",

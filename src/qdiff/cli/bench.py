@@ -7,10 +7,11 @@ from dataclasses import asdict
 from qdiff.cli import options
 from qdiff.cli.output import Progress, print_json, progress_bars, show
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.making.demo import demo_file
 from qdiff.making.seeded import SHAPES, write_seeded
 from qdiff.numerics.setup import Setup
+from qdiff.sources import open_model
 from qdiff.speed.measure import bench
 from qdiff.storage import cache_folder
 

@@ -12,9 +12,9 @@ from qdiff.cli import options
 from qdiff.cli.output import note, print_json, progress_bars
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.wording import counted, printable, size
 from qdiff.runs.run import Run
 from qdiff.text.prompt import read_messages, read_text
+from qdiff.wording import counted, printable, size
 
 ENGINES = ("llama.cpp", "transformers", "server")
 ALIASES = {

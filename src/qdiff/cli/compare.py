@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import qdiff
 from qdiff.cli import options
 from qdiff.cli.output import print_json, progress_bars, show
 from qdiff.comparison.compare import compare
@@ -56,5 +55,7 @@ def main(args: Namespace) -> int:
     else:
         show(*report(comparison))
     if args.html:
-        qdiff.save_html(comparison, args.html, file)
+        from qdiff.reports.html.save import save_html
+
+        save_html(comparison, args.html, file)
     return options.status_of(args, comparison.verdict)

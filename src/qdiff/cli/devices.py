@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from qdiff.backends.cpu import default_threads
 from qdiff.cli.output import print_json, progress_bars, show
 from qdiff.engine.devices import devices
+from qdiff.host import default_threads
 from qdiff.reports.terminal.inspection import devices_report
 
 

@@ -3,11 +3,9 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-import qdiff
 from qdiff.cli import STATUS, options
 from qdiff.cli.output import note, print_json, progress_bars, show
 from qdiff.diagnosis.judge import Judge
-from qdiff.text.readings import Meant
 from qdiff.diagnosis.reproducer import save_reproducer
 from qdiff.diagnosis.roundings import HONEST_CAUSES
 from qdiff.errors import QdiffError
@@ -15,6 +13,7 @@ from qdiff.files.model_file import ModelFile
 from qdiff.reports.terminal.diagnosis import as_json, report
 from qdiff.runs import load_run
 from qdiff.text.prompt import read_text
+from qdiff.text.readings import Meant
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -77,7 +76,9 @@ def main(args: Namespace) -> int:
     elif args.reproducer:
         note("No tapped operation failed, so no reproducer was saved.")
     if args.html:
-        qdiff.save_html(diagnosis, args.html, file, run)
+        from qdiff.reports.html.save import save_html
+
+        save_html(diagnosis, args.html, file, run)
     return STATUS[diagnosis.verdict]
 
 

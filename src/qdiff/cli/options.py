@@ -8,14 +8,14 @@ from pathlib import Path
 
 from qdiff.cli import STATUS
 from qdiff.cli.output import note, progress_bars
-from qdiff.families.architecture import read_architecture
-from qdiff.numerics.sampling import Sampling
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
-from qdiff.sources import DEMO_PREFIX, from_hub, resolve
+from qdiff.families.architecture import read_architecture
+from qdiff.files.model_file import ModelFile
+from qdiff.numerics.sampling import Sampling
 from qdiff.runs.reading import load_tokens
 from qdiff.runs.run import Run
+from qdiff.sources import DEMO_PREFIX, from_hub, open_model, resolve
 from qdiff.text.prompt import Prompt, build_prompt, read_messages, read_text
 from qdiff.text.tokenizer import Tokenizer
 

@@ -11,10 +11,10 @@ from qdiff.engine.model import MAX_TOKENS, Model, load
 from qdiff.errors import QdiffError
 from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.setup import Setup
-from qdiff.wording import printable, size
 from qdiff.runs.recording import as_prompt, record
 from qdiff.runs.run import Run
 from qdiff.text.tokenizer import Tokenizer
+from qdiff.wording import printable, size
 
 
 def declare(parser: ArgumentParser) -> None:

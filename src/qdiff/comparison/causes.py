@@ -12,8 +12,8 @@ from qdiff.comparison.results import Distance, Side
 from qdiff.comparison.trials import Trials
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.diagnosis.roundings import ACTIVATIONS, HALF_PRECISION, ORDER
-from qdiff.graph.builder import matmul_plan
 from qdiff.files.model_file import ModelFile
+from qdiff.graph.builder import matmul_plan
 from qdiff.inspection.roundings import matrices, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import BlockRounding

@@ -14,15 +14,16 @@ from qdiff.comparison.results import Comparison, Cure, Pair, Side
 from qdiff.comparison.trials import Trials, side_of
 from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.results import PairDiagnosis
-from qdiff.engine.model import GREEDY
-from qdiff.numerics.sampling import Sampling
-from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress
-from qdiff.files.model_file import ModelFile, open_model
 from qdiff.engine.devices import real_gpu
+from qdiff.engine.model import GREEDY
+from qdiff.errors import QdiffError
+from qdiff.files.model_file import ModelFile
 from qdiff.inspection.roundings import setup_notes
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
+from qdiff.progress import Progress
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 
 USUAL_SIDES = ("candle-cpu", "candle-metal")
@@ -48,7 +49,7 @@ def compare(
     compared with `reference`. The prompt and the length default to those of the first given run.
     With a `Run` as the prompt, every setup follows that run's tokens.
     """
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    file = open_model(model)
     if isinstance(sides, str):
         raise QdiffError(f"the sides are one string. Give a list, such as [{sides!r}, 'exact'].")
     on_gpu, notes = ([], []) if sides else gpu_sides()

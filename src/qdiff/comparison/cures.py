@@ -9,8 +9,8 @@ from qdiff.comparison.distance import first_difference, pair_of
 from qdiff.comparison.results import Cure, Side
 from qdiff.comparison.trials import Trials, side_of
 from qdiff.engine.model import Model
-from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.presets import EXACT, GPU_FLOAT, NUMERICS
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.runs.recording import replay
 from qdiff.runs.run import Run

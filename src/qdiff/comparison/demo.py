@@ -6,10 +6,11 @@ from qdiff.comparison.compare import compare, gpu_sides
 from qdiff.comparison.cures import against_one_batch
 from qdiff.comparison.results import Comparison, Cure
 from qdiff.engine.model import GREEDY, load
-from qdiff.files.hub import Progress
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.making.demo import demo_file
 from qdiff.numerics.setup import Setup
+from qdiff.progress import Progress
+from qdiff.sources import open_model
 from qdiff.text.prompt import build_prompt
 from qdiff.text.tokenizer import Tokenizer
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from qdiff.comparison.distance import is_greedy
 from qdiff.comparison.trials import Trials
 from qdiff.engine.model import GREEDY
-from qdiff.numerics.sampling import Sampling
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.runs.reading import check_run, load_run
 from qdiff.runs.recording import as_prompt

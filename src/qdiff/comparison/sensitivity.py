@@ -12,21 +12,23 @@ from qdiff.backends import cpu
 from qdiff.comparison.distance import distance, first_difference
 from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.diagnosis.results import Verdict
-from qdiff.numerics.digest import run_digest, step_hash
+from qdiff.engine.devices import devices as find_devices
 from qdiff.engine.generation import Step, decode
 from qdiff.engine.model import GREEDY, Model, load
 from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress
-from qdiff.files.model_file import ModelFile, open_model
-from qdiff.engine.devices import devices as find_devices
+from qdiff.files.model_file import ModelFile
+from qdiff.host import default_threads
 from qdiff.inspection.roundings import setup_notes
+from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
-from qdiff.wording import counted
+from qdiff.progress import Progress
 from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
+from qdiff.wording import counted
 
 PROMPT = "Why is the sky blue by day, and red at sunset? Answer in two sentences."
 THREADS = (1, 2, 3, 7)
@@ -80,7 +82,7 @@ def check(
 
     `devices` defaults to the CPU and every GPU that is hardware.
     """
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    file = open_model(model)
     setup, tokenizer = Setup.parse(setup), Tokenizer(file)
     ids = list(as_prompt(prompt, file, tokenizer, context).ids)
     reloads, notes = _reloads(setup, threads, devices)
@@ -189,7 +191,7 @@ def _reloads(
     on_cpu = replace(setup, device="cpu")
     found: list[tuple[str, str, dict[str, Any]]] = []
     if setup.device == "cpu":
-        usual = threads or cpu.default_threads()
+        usual = threads or default_threads()
         counts = (count for count in THREADS if count != usual)
         found += [("threads", counted(count, "thread"), {"threads": count}) for count in counts]
     for isa in reversed(cpu.instruction_sets()):

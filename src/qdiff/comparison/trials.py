@@ -12,13 +12,13 @@ from qdiff.backends import open_backend
 from qdiff.backends.interface import Backend
 from qdiff.comparison.distance import best_token
 from qdiff.comparison.results import Cost, Side
-from qdiff.graph import MatMul
 from qdiff.engine.model import GREEDY, Model
 from qdiff.engine.runner import Runner
-from qdiff.numerics.sampling import Sampling
-from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile
+from qdiff.graph import MatMul
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
+from qdiff.progress import Progress
 from qdiff.runs.recording import record, replay, step_positions
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt

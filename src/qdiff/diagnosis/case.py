@@ -7,10 +7,10 @@ import numpy as np
 
 from qdiff.diagnosis.executor import Call, Executor
 from qdiff.diagnosis.faults import Fault
-from qdiff.text.readings import Meant
 from qdiff.diagnosis.roundings import HonestRounding
 from qdiff.diagnosis.trial import Trials
 from qdiff.runs import Run
+from qdiff.text.readings import Meant
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,10 @@ from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
 from qdiff.diagnosis.plan import Plan
-from qdiff.families.forward import angle_inputs
-from qdiff.graph import Graph, Input, Node
 from qdiff.engine.runner import Feed, Runner
+from qdiff.families.forward import angle_inputs
 from qdiff.files.model_file import ModelFile
+from qdiff.graph import Graph, Input, Node
 from qdiff.numerics import exact
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rules import Numerics

@@ -9,10 +9,10 @@ from functools import partial
 from qdiff.diagnosis import defects, prompts, sampler
 from qdiff.diagnosis.executor import Executor
 from qdiff.diagnosis.plan import Change, Plan
-from qdiff.graph import Attention, MatMul, Norm, Rope
-from qdiff.numerics.rotation import Rotation
 from qdiff.files.formats import Groups
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Attention, MatMul, Norm, Rope
+from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.rounding import BFLOAT, HALF
 
 

@@ -14,7 +14,6 @@ from qdiff.diagnosis.lens import sample_ids
 from qdiff.diagnosis.logits import judge_logits, measure
 from qdiff.diagnosis.observation import Observation, broken_rows, has_rows
 from qdiff.diagnosis.pair import judge_pair
-from qdiff.text.readings import Meant, Remark
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis, Spread
 from qdiff.diagnosis.roundings import HONEST_CAUSES, ORDER, ROUNDINGS
 from qdiff.diagnosis.symptoms import check_sampler, judge_broken
@@ -22,14 +21,16 @@ from qdiff.diagnosis.taps import beside_logits, judge_taps
 from qdiff.diagnosis.text import judge_text
 from qdiff.diagnosis.transcript import read_transcript
 from qdiff.diagnosis.trial import Progress, Trials
-from qdiff.graph import MatMul
 from qdiff.engine.model import Model
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
+from qdiff.graph import MatMul
 from qdiff.runs import Run, load_run
 from qdiff.runs.reading import check_run
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
+from qdiff.text.readings import Meant, Remark
 
 Path = str | os.PathLike[str]
 
@@ -66,7 +67,7 @@ class Judge:
         self.allow = frozenset((*_chosen(allow, HONEST_CAUSES), ORDER))
         self.catalogue = frozenset(_chosen(catalogue, tuple(FAULTS)))
         file = model.file if isinstance(model, Model) else model
-        self.file = file if isinstance(file, ModelFile) else open_model(file)
+        self.file = open_model(file)
         self._model = Executor(self.file, threads)
         self._trials = Trials(self._model, progress or (lambda label: None))
         matrices = (node.op for node in self._model.graph.nodes if isinstance(node.op, MatMul))

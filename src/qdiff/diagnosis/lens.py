@@ -8,8 +8,8 @@ import numpy as np
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.executor import Executor
 from qdiff.diagnosis.plan import Plan
-from qdiff.graph import MatMul, Node, Norm
 from qdiff.files.tensor import Tensor
+from qdiff.graph import MatMul, Node, Norm
 
 # A row of logits is a linear image of one hidden vector, so a sample tells as much as all of it.
 SAMPLE = 1024

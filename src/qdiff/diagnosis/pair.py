@@ -8,13 +8,13 @@ import numpy as np
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis import prompts
 from qdiff.diagnosis.executor import Executor
-from qdiff.text.readings import Meant
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
 from qdiff.diagnosis.roundings import ORDER
 from qdiff.diagnosis.spread import CHAOTIC
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
 from qdiff.text.prompt import Prompt
+from qdiff.text.readings import Meant
 
 ORDINALS = "first", "second"
 FLOAT32_LEVEL = 1e-4  # An RMS distance that needs no cause but the order of summation.

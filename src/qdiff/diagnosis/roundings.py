@@ -9,12 +9,12 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.diagnosis.executor import F32
 from qdiff.diagnosis.plan import Change, Plan, unchanged
-from qdiff.graph import Attention, MatMul, Node, Op, Quantize, Round
-from qdiff.numerics.rotation import Rotation
-from qdiff.graph.weights import Weights
 from qdiff.files.formats import IQ4_LEVELS
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Attention, MatMul, Node, Op, Quantize, Round
+from qdiff.graph.weights import Weights
 from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.rounding import (
     BFLOAT,
     HALF,

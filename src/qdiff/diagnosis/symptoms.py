@@ -8,10 +8,10 @@ from qdiff.diagnosis.executor import F32
 from qdiff.diagnosis.faults import overflow
 from qdiff.diagnosis.observation import Observation, broken_rows
 from qdiff.diagnosis.plan import Plan
-from qdiff.text.readings import Remark
 from qdiff.diagnosis.results import Diagnosis
 from qdiff.diagnosis.roundings import EIGHT_BIT
 from qdiff.diagnosis.text import NEAR_TIE, margin_noise
+from qdiff.text.readings import Remark
 
 TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.
 OFFSET_SLACK = 0.05  # Log-probabilities lose each row's offset, which changes a penalty a little.

@@ -10,11 +10,11 @@ from qdiff.diagnosis import prompts, sampler
 from qdiff.diagnosis.case import Case
 from qdiff.diagnosis.faults import Scene
 from qdiff.diagnosis.lens import Error
-from qdiff.text.readings import Remark
 from qdiff.diagnosis.results import Choice, Diagnosis
 from qdiff.diagnosis.sampler import Picks
 from qdiff.diagnosis.trial import Trial, Trials, Truth
 from qdiff.errors import QdiffError
+from qdiff.text.readings import Remark
 
 NEAR_TIE = 4.0  # Standard deviations of a margin.
 GARBLED = 0.2  # The share of tokens too rare for any sampler, from which a text is garbage.

@@ -6,6 +6,7 @@ from functools import cache
 
 from qdiff.backends import cpu, open_backend
 from qdiff.errors import QdiffError
+from qdiff.host import cpu_name
 from qdiff.numerics.presets import EXACT
 from qdiff.numerics.setup import Setup
 
@@ -28,7 +29,7 @@ def devices(probe: bool = True) -> tuple[Device, ...]:
 
     With `probe`, those that a setup can name run a small layer and must give `exact`'s bits.
     """
-    found = [Device("cpu", cpu.cpu_name(), isa) for isa in reversed(cpu.instruction_sets())]
+    found = [Device("cpu", cpu_name(), isa) for isa in reversed(cpu.instruction_sets())]
     if probe:
         found = list(map(_probed, found))
     for backend in GPU_BACKENDS:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from qdiff.arrays import Floats
+from qdiff.engine.session import Session, feed_together
 from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.sampling import Sampling
-from qdiff.engine.session import Session, feed_together
 from qdiff.text.tokenizer import Tokenizer
 
 

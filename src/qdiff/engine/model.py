@@ -10,11 +10,12 @@ from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.engine.generation import Generation, Step, collect, decode
 from qdiff.engine.runner import Feed, Runner
-from qdiff.numerics.sampling import Sampling
 from qdiff.engine.session import Session, checked_ids, feed_together
 from qdiff.errors import QdiffError, require_count
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
+from qdiff.sources import open_model
 from qdiff.text.tokenizer import Tokenizer
 
 GREEDY = Sampling()
@@ -37,7 +38,7 @@ def load(
     setup = Setup.parse(setup)
     if context is not None:
         require_count("the context", context, 1)
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    file = open_model(model)
     return Model(Runner(file, setup, open_backend(setup, threads, isa)), context)
 
 

@@ -8,14 +8,15 @@ from numpy.typing import ArrayLike
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
-from qdiff.graph.builder import Builder, matmul_plan
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
+from qdiff.graph.builder import Builder, matmul_plan
 from qdiff.numerics import exact
 from qdiff.numerics.rules import MatMulRule
 from qdiff.numerics.setup import Setup
+from qdiff.sources import open_model
 
 OWN_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
@@ -53,7 +54,7 @@ class QMatMul:
         isa: str | None = None,
     ) -> "QMatMul":
         """The product with one of a file's matrices, such as "blk.0.attn_q.weight"."""
-        tensor = (model if isinstance(model, ModelFile) else open_model(model)).tensors.get(name)
+        tensor = open_model(model).tensors.get(name)
         if tensor is None or len(tensor.shape) != 2:
             raise QdiffError(f"the file has no matrix {name!r}. `qdiff inspect` lists its tensors.")
         shape = tensor.rows, tensor.columns

@@ -8,12 +8,12 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Backend, PackedRows, Program, Segment
-from qdiff.families.architecture import read_architecture
-from qdiff.graph.builder import matmul_plan
-from qdiff.families.forward import ForwardPass, angle_inputs
-from qdiff.graph import Graph
 from qdiff.errors import QdiffError
+from qdiff.families.architecture import read_architecture
+from qdiff.families.forward import ForwardPass, angle_inputs
 from qdiff.files.model_file import ModelFile
+from qdiff.graph import Graph
+from qdiff.graph.builder import matmul_plan
 from qdiff.numerics import exact
 from qdiff.numerics.setup import Setup
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qdiff.graph import Activation, Pairing
-from qdiff.numerics.rotation import Rotation, Yarn
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.graph import Activation, Pairing
+from qdiff.numerics.rotation import Rotation, Yarn
 
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 20

@@ -1,12 +1,12 @@
 """The forward pass, written once for every family, numerics and device."""
 
-from qdiff.families.architecture import Architecture
-from qdiff.graph.builder import Builder
-from qdiff.graph import Add, Attention, Gate, Graph, Last, Node, Norm, Rope
-from qdiff.numerics.rotation import Rotation
 from qdiff.errors import QdiffError
+from qdiff.families.architecture import Architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Add, Attention, Gate, Graph, Last, Node, Norm, Rope
+from qdiff.graph.builder import Builder
+from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.setup import Setup
 
 

@@ -1,15 +1,14 @@
 """Hugging Face's files and its cache, with every failure as one line."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging import ERROR
 from pathlib import Path
 from typing import Any
 
 from qdiff.errors import QdiffError
-
-Progress = Callable[[str, int, int], None]  # What is being done, how much is done, and the total.
+from qdiff.progress import Progress
 
 _LISTING_TIMEOUT = 10
 

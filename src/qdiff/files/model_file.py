@@ -17,7 +17,7 @@ import numpy as np
 from qdiff.arrays import Array, Bytes
 from qdiff.errors import QdiffError
 from qdiff.files.header import HeaderError, Strings, TensorEntry, read_header
-from qdiff.sources import resolve, shard_paths
+from qdiff.files.shards import shard_paths
 from qdiff.files.tensor import Tensor
 
 T = TypeVar("T")
@@ -233,9 +233,9 @@ def _refuse_companions(file: ModelFile) -> None:
         )
 
 
-def open_model(source: str | os.PathLike[str]) -> ModelFile:
-    """Map the GGUF at a path, the model that a shard belongs to, or a model of Ollama's."""
-    file = _open_shard(resolve(source))
+def open_gguf(path: Path) -> ModelFile:
+    """Map the GGUF at a path, or the model that a shard belongs to."""
+    file = _open_shard(path)
     if file.integer("split.count", 1) > 1:
         file = _join_shards(file)
     _refuse_companions(file)

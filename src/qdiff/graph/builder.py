@@ -1,10 +1,10 @@
 """Turns the forward pass into nodes, with the roundings that the numerics ask for."""
 
-from qdiff.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
-from qdiff.graph.weights import UNCENTRED, WIDE, Weights
 from qdiff.errors import QdiffError
 from qdiff.files.formats import F16, F32
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
+from qdiff.graph.weights import UNCENTRED, WIDE, Weights
 from qdiff.numerics.rounding import HALF, BlockRounding, Rounding
 from qdiff.numerics.rules import MatMulRule
 from qdiff.numerics.setup import Setup

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from qdiff.graph.weights import Weights
 from qdiff.files.tensor import Tensor
+from qdiff.graph.weights import Weights
 from qdiff.numerics.rounding import BlockRounding, Rounding
 from qdiff.numerics.rules import Arithmetic, CacheType, WeightRounding
 

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from qdiff.families.architecture import Architecture, read_architecture
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.families.architecture import Architecture, read_architecture
+from qdiff.files.model_file import ModelFile
 from qdiff.inspection.roundings import matrices, rounding_words, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
 from qdiff.runs.recording import as_prompt
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
 
@@ -102,7 +103,7 @@ def inspect(
     context: int | None = None,
 ) -> Inspection:
     """Describe a GGUF from its header alone, even one of a family that qdiff does not run."""
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    file = open_model(model)
     try:
         architecture, problem = read_architecture(file), None
     except QdiffError as error:

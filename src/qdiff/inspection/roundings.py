@@ -1,8 +1,8 @@
 """What a setup does with a file's matrices, without loading them."""
 
-from qdiff.graph.builder import matmul_plan
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
+from qdiff.graph.builder import matmul_plan
 from qdiff.numerics.setup import Setup
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.making.config import Config, read_config
@@ -15,6 +14,7 @@ from qdiff.making.download import checkpoint_folder
 from qdiff.making.modules import GEMMA_MODULES, LAYER_MODULES
 from qdiff.making.safetensors import read_json, read_safetensors, weight_files
 from qdiff.making.vocabulary import read_vocabulary
+from qdiff.progress import Progress
 
 NAMES = LAYER_MODULES | {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 GEMMA_NAMES = NAMES | GEMMA_MODULES

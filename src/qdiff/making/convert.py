@@ -5,12 +5,12 @@ from pathlib import Path
 
 from qdiff.arrays import Bytes
 from qdiff.files.formats import Format
-from qdiff.files.hub import Progress
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.making.mixes import choose_format, labels
 from qdiff.making.quantizers import quantize
 from qdiff.making.writer import PlannedTensor, write_gguf
+from qdiff.progress import Progress
 
 
 def write_quantized(

@@ -4,11 +4,12 @@ import hashlib
 from pathlib import Path
 
 from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress, download
+from qdiff.files.hub import download
 from qdiff.files.model_file import ModelFile
 from qdiff.making.checkpoint import open_checkpoint
 from qdiff.making.convert import write_quantized
 from qdiff.making.safetensors import read_json
+from qdiff.progress import Progress
 from qdiff.storage import cache_folder
 
 NAME = "SmolLM2-135M-Instruct"

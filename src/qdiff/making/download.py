@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 from qdiff.errors import QdiffError
-from qdiff.files.hub import NoSuchFile, Progress, download
+from qdiff.files.hub import NoSuchFile, download
 from qdiff.making.safetensors import INDEX, SINGLE, shard_names
+from qdiff.progress import Progress
 
 
 def checkpoint_folder(source: str | os.PathLike[str], progress: Progress | None = None) -> Path:

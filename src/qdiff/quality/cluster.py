@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 from qdiff.arrays import Floats
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import open_model
 from qdiff.numerics.setup import Setup
 from qdiff.quality.job import Job, Task, fingerprint
 from qdiff.quality.reference import open_reference
 from qdiff.quality.worker import Worker
+from qdiff.sources import open_model
 
 CONNECT_SECONDS = 3
 RETRIES = 5

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qdiff import __version__
 from qdiff.arrays import Integers
-from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
+from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.setup import Setup
 from qdiff.text.tokenizer import Tokenizer
+from qdiff.version import __version__
 
 MIN_CONTEXT = 8
 # What may stand for a file's true answer, best first. Each is far nearer than any engine.

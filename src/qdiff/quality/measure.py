@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.families.architecture import read_architecture
+from qdiff.files.model_file import ModelFile
 from qdiff.numerics.setup import Setup
+from qdiff.progress import Progress
 from qdiff.quality import cluster
 from qdiff.quality.job import (
     MIN_CONTEXT,
@@ -28,6 +28,7 @@ from qdiff.quality.journal import Journal
 from qdiff.quality.reference import check_origin, open_reference
 from qdiff.quality.results import Quality, Subject, summarize
 from qdiff.quality.worker import Score, Worker
+from qdiff.sources import open_model
 from qdiff.text.prompt import build_prompt
 from qdiff.text.tokenizer import Tokenizer
 

@@ -2,13 +2,13 @@
 
 import os
 
-from qdiff.families.architecture import read_architecture
 from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress
-from qdiff.files.model_file import ModelFile, open_model
-from qdiff.sources import DEMO_PREFIX, resolve
+from qdiff.families.architecture import read_architecture
+from qdiff.files.model_file import ModelFile
 from qdiff.making.checkpoint import open_checkpoint
 from qdiff.making.vocabulary import NORMAL
+from qdiff.progress import Progress
+from qdiff.sources import DEMO_PREFIX, open_model, resolve
 
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 # Converters differ in whether they write these.

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qdiff.runs.replies import parse_chunks, read_reply
-from qdiff.runs.responses import ResponseReader
-from qdiff.text.readings import Meant
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.runs.replies import parse_chunks, read_reply
+from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, read_text
+from qdiff.text.readings import Meant
 
 DEBUG_ENDINGS = ("-tokens.bin", "-prompt.txt", ".bin", ".txt")
 

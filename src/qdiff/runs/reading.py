@@ -5,24 +5,23 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from qdiff.arrays import Array
+from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
 from qdiff.families.forward import ForwardPass
+from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
-from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
 from qdiff.numerics.setup import Setup
 from qdiff.runs import shapes
 from qdiff.runs.containers import read_container
 from qdiff.runs.run import ARRAYS, LOGPROB_SLACK, NOTES, NUMBERS, VERSION, Run
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
-
-if TYPE_CHECKING:
-    from qdiff.text.readings import Meant
+from qdiff.text.readings import Meant
 
 TAP = re.compile(r"embed|output_norm|blk\.\d+\.\w+", re.ASCII)
 
@@ -35,13 +34,13 @@ def load_run(
     path: str | os.PathLike[str],
     model: str | os.PathLike[str] | ModelFile | None = None,
     *,
-    prompt: "str | Prompt | Meant | None" = None,
+    prompt: str | Prompt | Meant | None = None,
 ) -> Run:
     """Read a run file. With `model`, refuse one that cannot be that model's.
 
     A server's saved response needs `model`, and the `prompt` unless it holds that itself.
     """
-    file = model if model is None or isinstance(model, ModelFile) else open_model(model)
+    file = None if model is None else open_model(model)
     run = _read(Path(path), file, prompt)
     if file is not None:
         check_run(run, file)
@@ -55,7 +54,7 @@ def load_tokens(path: Path, file: ModelFile) -> Run:
     return run
 
 
-def _read(path: Path, file: ModelFile | None, prompt: "str | Prompt | Meant | None" = None) -> Run:
+def _read(path: Path, file: ModelFile | None, prompt: str | Prompt | Meant | None = None) -> Run:
     contents = read_container(path)
     if contents is None:
         from qdiff.runs.readers import read_foreign

@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from qdiff import __version__
 from qdiff.arrays import Floats, Integers
-from qdiff.families.architecture import read_architecture
-from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.engine.generation import Step
 from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
-from qdiff.numerics.sampling import Sampling
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
+from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact
+from qdiff.numerics.digest import run_digest, step_hash
+from qdiff.numerics.sampling import Sampling
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt
 from qdiff.text.tokenizer import Tokenizer
+from qdiff.version import __version__
 
 Source = str | Prompt | Iterable[int] | Run
 

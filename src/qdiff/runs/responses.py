@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from qdiff.runs.replies import Candidate, Reply
-from qdiff.text.readings import Meant, other_readings
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.runs.replies import Candidate, Reply
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt
+from qdiff.text.readings import Meant, other_readings
 from qdiff.text.tokenizer import Tokenizer
 
 LOST = "\ufffd".encode()  # What JSON leaves of a token that is part of a character.

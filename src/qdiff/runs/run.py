@@ -11,8 +11,8 @@ from types import MappingProxyType
 import numpy as np
 
 from qdiff.arrays import Array, Floats, Integers
-from qdiff.numerics.sampling import Sampling
 from qdiff.errors import QdiffError
+from qdiff.numerics.sampling import Sampling
 from qdiff.runs import shapes
 from qdiff.runs.containers import write_container
 

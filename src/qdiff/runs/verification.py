@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.engine.model import Model, load
 from qdiff.errors import QdiffError
-from qdiff.files.hub import Progress
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact
+from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
+from qdiff.progress import Progress
 from qdiff.runs.containers import release
 from qdiff.runs.reading import UnknownVersion, check_run, load_run, model_mismatch
 from qdiff.runs.recording import replay_stream, step_positions
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 
 Failure = Literal["version", "model", "token", "logits", "digest", "text"]
 
@@ -44,7 +45,7 @@ def verify(
     progress: Progress | None = None,
 ) -> Verification:
     """Check a receipt, or a run with logits, that was made under `exact` on any machine."""
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    file = open_model(model)
     try:
         run = run if isinstance(run, Run) else load_run(run)
         setup = _setup(run, device)

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from qdiff.backends.cpu import CpuBackend
-from qdiff.backends.cpu.host import choose_threads
-from qdiff.graph import MatMul
+from qdiff.backends.cpu.options import choose_threads
 from qdiff.engine.model import Model, load
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
+from qdiff.graph import MatMul
 from qdiff.numerics.setup import Setup
+from qdiff.sources import open_model
 from qdiff.speed.llama_bench import LlamaBench, Workload
 
 Source = str | os.PathLike[str]
@@ -78,7 +79,7 @@ def bench(
     peers = [LlamaBench(path, work) for path in against]
     if peers and len(on_gpu) > 1:
         raise QdiffError("a peer runs on one device. Time CPU and GPU setups apart.")
-    file = model if isinstance(model, ModelFile) else open_model(model)
+    file = open_model(model)
     phases = [phase for phase, count in (("prefill", prompt), ("decode", generated)) if count]
     progress(f"{file.path.name}: loading")
     timers = [_Timer(load(file, setup, threads=work.threads), work) for setup in parsed]

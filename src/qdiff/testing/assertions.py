@@ -13,11 +13,12 @@ from qdiff.diagnosis.results import Diagnosis
 from qdiff.diagnosis.text import NEAR_TIE
 from qdiff.engine.model import GREEDY, Model
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.reports.terminal.diagnosis import plain_text
 from qdiff.runs import shapes
 from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
 
@@ -111,7 +112,7 @@ def judge_of(model: Source, allow: Iterable[str] | None) -> Judge:
         return model
     causes = frozenset(USUAL if allow is None else [allow] if isinstance(allow, str) else allow)
     file = model.file if isinstance(model, Model) else model
-    file = file if isinstance(file, ModelFile) else open_model(file)
+    file = open_model(file)
     stamps = tuple((path.resolve(), path.stat().st_mtime_ns) for path in file.paths)
     key = stamps or id(file), causes
     if key not in _latest:

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 import qdiff._native as _native
+from qdiff import graph as ops
 from qdiff.arrays import Floats
-from qdiff.backends.cpu.host import choose_isa, choose_threads, cpu_name
+from qdiff.backends.cpu.options import choose_isa, choose_threads
 from qdiff.backends.cpu.plan import ROW_OPS, plan
 from qdiff.backends.interface import Segment
-from qdiff import graph as ops
-from qdiff.graph import Graph, Node
-from qdiff.graph.weights import Weights
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Graph, Node
+from qdiff.graph.weights import Weights
+from qdiff.host import cpu_name
 from qdiff.numerics import exact
 from qdiff.numerics.rounding import INT16, Q8_0, BlockRounding, Rounding
 

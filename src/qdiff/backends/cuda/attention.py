@@ -5,12 +5,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Buffer, Device, Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import Attend, Heads
 from qdiff.backends.cuda.weights import aligned, covering
-from qdiff import graph as ops
 from qdiff.graph import Graph
 from qdiff.numerics.exact import TILE
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.arrays import Floats
 from qdiff.backends.cuda import attention
 from qdiff.backends.cuda.device import Buffer, Device
@@ -12,9 +13,8 @@ from qdiff.backends.cuda.fusion import Task, fuse
 from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
 from qdiff.backends.cuda.weights import WeightStore
 from qdiff.backends.interface import PackedRows, Segment
-from qdiff import graph as ops
-from qdiff.graph import Graph, Node
 from qdiff.errors import QdiffError
+from qdiff.graph import Graph, Node
 from qdiff.numerics.rounding import HALF, INT16
 
 KEPT_PLANS = 16

@@ -2,13 +2,13 @@
 
 from typing import get_args
 
+from qdiff import graph as ops
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.weights import BAND, covering
-from qdiff import graph as ops
-from qdiff.graph import Node
 from qdiff.files.formats import Format
+from qdiff.graph import Node
 from qdiff.numerics.exact import CHUNK
 
 

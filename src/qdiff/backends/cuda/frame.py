@@ -4,9 +4,9 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from qdiff import graph as ops
 from qdiff.backends.cuda.device import Device
 from qdiff.backends.cuda.weights import WeightStore
-from qdiff import graph as ops
 
 
 @dataclass(frozen=True)

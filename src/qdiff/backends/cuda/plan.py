@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.arrays import Bytes, Floats
 from qdiff.backends.cuda import attention, elementwise, products
 from qdiff.backends.cuda.device import Buffer, Device, Launch
@@ -13,10 +14,9 @@ from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import Attend, Products, Task
 from qdiff.backends.cuda.weights import WeightStore, aligned, tiled_bytes
 from qdiff.backends.interface import PackedRows, Segment
-from qdiff import graph as ops
-from qdiff.graph import Graph
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Format
+from qdiff.graph import Graph
 from qdiff.numerics import exact
 
 PLACE_BYTES = 16

@@ -4,15 +4,15 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qdiff import graph as ops
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Device, Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import MOST_MATRICES, Products, matmul_of
 from qdiff.backends.cuda.weights import BAND, covering
-from qdiff import graph as ops
+from qdiff.files.formats import Format
 from qdiff.graph import Node
 from qdiff.graph.weights import WIDE
-from qdiff.files.formats import Format
 from qdiff.numerics.exact import BLOCK, CHUNK
 
 FEW_TOKENS = 4  # Up to here, each token reads the weights by itself.

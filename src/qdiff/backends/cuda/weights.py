@@ -5,14 +5,14 @@ from itertools import accumulate
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.arrays import Array
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Buffer, Device, Launch
-from qdiff import graph as ops
-from qdiff.graph import Graph
-from qdiff.graph.weights import Weights
 from qdiff.files.formats import Format
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Graph
+from qdiff.graph.weights import Weights
 from qdiff.numerics import exact
 
 BAND = 32  # Rows in a tile.

@@ -6,10 +6,10 @@ from qdiff.backends.webgpu.device import Adapter, Buffer, adapters, open_device
 from qdiff.backends.webgpu.layout import Cache, Matrix, upload
 from qdiff.backends.webgpu.plan import HARDWARE, SOFTWARE, Planner
 from qdiff.backends.webgpu.program import WebGpuProgram
-from qdiff.graph import Graph, MatMul, Norm
-from qdiff.graph.weights import Weights
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Graph, MatMul, Norm
+from qdiff.graph.weights import Weights
 
 __all__ = ["WebGpuBackend", "list_devices"]
 

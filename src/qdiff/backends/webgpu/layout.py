@@ -9,10 +9,10 @@ import numpy as np
 
 from qdiff.arrays import Bytes
 from qdiff.backends.webgpu.device import ROW_TILE, Buffer, Device, Kernel
-from qdiff.graph import Attention, Graph
-from qdiff.graph.weights import Weights
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Format
+from qdiff.graph import Attention, Graph
+from qdiff.graph.weights import Weights
 from qdiff.numerics.exact import TILE
 
 VECTOR = 16  # Bytes in the widest load.

@@ -11,13 +11,13 @@ from typing import Literal
 
 import numpy as np
 
+from qdiff import graph as ops
 from qdiff.backends.webgpu.device import QUERIES, Buffer
 from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes
-from qdiff import graph as ops
-from qdiff.graph import Graph, Node
-from qdiff.graph.weights import Weights, integer_parts
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
+from qdiff.graph import Graph, Node
+from qdiff.graph.weights import Weights, integer_parts
 from qdiff.numerics.exact import BLOCK, TILE
 from qdiff.numerics.rounding import HALF, INT16
 

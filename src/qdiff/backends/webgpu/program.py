@@ -13,8 +13,8 @@ from qdiff.backends.interface import Segment
 from qdiff.backends.webgpu.device import Buffer, Device, Kernel
 from qdiff.backends.webgpu.layout import Cache
 from qdiff.backends.webgpu.plan import Grid, Launch, Planner, Rows, Step, Value, pitch
-from qdiff.graph import Input
 from qdiff.errors import QdiffError
+from qdiff.graph import Input
 from qdiff.numerics import exact
 
 SPLIT_TOKENS = 4  # Up to here, attention has too few queries to fill a GPU without its tiles.

@@ -16,12 +16,12 @@ from typing import IO, Any
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.backends.cpu import default_threads
 from qdiff.capture.llamacpp.flags import read_flags, split_flags
 from qdiff.capture.llamacpp.library import find_library
 from qdiff.capture.local import LocalEngine
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.host import default_threads
 from qdiff.text.prompt import Prompt
 
 COMPLAINT = re.compile(r"error|failed|assert|requires|must |not supported", re.IGNORECASE)

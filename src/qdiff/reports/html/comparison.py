@@ -11,8 +11,8 @@ from qdiff.reports.html import diagnosis, findings
 from qdiff.reports.html.page import Content, facts, page, section, table, tag
 from qdiff.reports.html.plot import SERIES
 from qdiff.reports.terminal import comparison as words
-from qdiff.wording import figure, quoted, size
 from qdiff.text.tokenizer import Tokenizer
+from qdiff.wording import figure, quoted, size
 
 LEGEND = ("both prefer the same token", SERIES[0]), ("they disagree", "bad")
 

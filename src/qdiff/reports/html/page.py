@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from markupsafe import Markup
 
-from qdiff import __version__
 from qdiff.storage import replacing
+from qdiff.version import __version__
 
 Content: TypeAlias = "str | Iterable[Content] | None"
 

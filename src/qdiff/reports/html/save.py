@@ -5,13 +5,14 @@ import os
 from qdiff.comparison.results import Comparison
 from qdiff.diagnosis.results import Diagnosis
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile, open_model
+from qdiff.files.model_file import ModelFile
 from qdiff.quality.results import Quality
 from qdiff.reports.html.comparison import comparison_page
 from qdiff.reports.html.diagnosis import diagnosis_page
 from qdiff.reports.html.page import write_page
 from qdiff.reports.html.quality import quality_page
 from qdiff.runs.run import Run
+from qdiff.sources import open_model
 
 
 def save_html(
@@ -30,7 +31,7 @@ def save_html(
     elif model is None:
         raise QdiffError("the page shows tokens as text. Give the model too.")
     else:
-        file = model if isinstance(model, ModelFile) else open_model(model)
+        file = open_model(model)
         if isinstance(result, Comparison):
             document = comparison_page(result, file)
         else:

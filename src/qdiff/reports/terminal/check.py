@@ -16,8 +16,8 @@ from qdiff.reports.terminal.layout import (
     section,
     styled,
 )
-from qdiff.wording import counted, figure, listed
 from qdiff.runs.verification import Verification
+from qdiff.wording import counted, figure, listed
 
 FAILURES = {
     "version": "an unknown version",
