@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qdiff.diagnosis import prompts, sampler
+from qdiff.diagnosis import sampler
 from qdiff.diagnosis.case import Case
 from qdiff.diagnosis.executor import Executor
 from qdiff.diagnosis.faults import FAULTS
@@ -29,6 +29,7 @@ from qdiff.graph import MatMul
 from qdiff.runs import Run, load_run
 from qdiff.runs.reading import check_run
 from qdiff.sources import open_model
+from qdiff.text import readings
 from qdiff.text.prompt import Prompt
 from qdiff.text.readings import Meant, Remark
 
@@ -90,7 +91,7 @@ class Judge:
         if case.run.text and not (case.run.generated or case.run.taps or has_rows(case.run)):
             meant = case.meant or Meant(Prompt("", tuple(case.run.prompt)))
             return self.diagnose_text(meant, case.run.text, greedy=case.greedy)
-        remarks = [(prompts.CAUSE, self._check_tokens(case))]
+        remarks = [(readings.CAUSE, self._check_tokens(case))]
         seen = Observation(case) if has_rows(case.run) and not len(broken_rows(case.run)) else None
         if seen:
             remarks.append((sampler.CAUSE, check_sampler(case, seen)))
@@ -160,7 +161,7 @@ class Judge:
         # A model may write a special token's name as text, so look at the prompt alone.
         length = len(case.run.prompt)
         ids = ids if case.meant or length == 1 else ids[:length]
-        return prompts.check_tokens(tokenizer, ids, case.meant)
+        return readings.check_tokens(tokenizer, ids, case.meant)
 
 
 def _judge_numbers(case: Case, seen: Observation | None) -> Diagnosis:
