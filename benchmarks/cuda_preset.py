@@ -1,4 +1,4 @@
-"""Check the preset llamacpp-cuda against real llama.cpp on a GPU. For docs/cuda.md.
+"""Check the preset llamacpp-cuda against real llama.cpp on a GPU. For docs/accuracy.md.
 
     python benchmarks/cuda_preset.py PATH_TO_LLAMA_RESULTS
 

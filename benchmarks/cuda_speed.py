@@ -1,4 +1,4 @@
-"""Time exact@cuda beside llama.cpp's CUDA build, on seeded models. For docs/cuda.md.
+"""Time exact@cuda beside llama.cpp's CUDA build, on seeded models. For docs/speed.md.
 
     python benchmarks/cuda_speed.py PATH_TO_LLAMA_BENCH FOLDER_FOR_MODELS
 

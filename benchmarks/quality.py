@@ -1,4 +1,4 @@
-"""The figures of docs/quality.md, on SmolLM2-135M-Instruct.
+"""The figures of `qdiff quality` in docs/accuracy.md and docs/speed.md, on SmolLM2-135M-Instruct.
 
 python benchmarks/quality.py table              the demo's files under three setups
 python benchmarks/quality.py scaling            time and memory on ten times the text

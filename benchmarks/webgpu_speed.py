@@ -1,4 +1,4 @@
-"""Time WebGPU beside llama.cpp on the same GPU, on seeded models. Prints docs/webgpu.md's table.
+"""Time WebGPU beside llama.cpp on the same GPU, on seeded models. For docs/speed.md.
 
     python benchmarks/webgpu_speed.py PATH_TO_LLAMA_BENCH FOLDER_FOR_MODELS [MODEL...]
 
