@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from qdiff.diagnosis import defects, prompts, sampler
+from qdiff.diagnosis import defects, sampler
 from qdiff.diagnosis.executor import Executor
 from qdiff.diagnosis.plan import Change, Plan
 from qdiff.files.formats import Groups
@@ -14,6 +14,7 @@ from qdiff.files.tensor import Tensor
 from qdiff.graph import Attention, MatMul, Norm, Rope
 from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.rounding import BFLOAT, HALF
+from qdiff.text import readings
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ def overflow(scene: Scene) -> Iterator[Variant]:
         )
 
 
-@fault(prompts.CAUSE, prompts.CURE)
+@fault(readings.CAUSE, readings.CURE)
 def tokenization(scene: Scene) -> Iterator[Variant]:
     """Tokens that the run shows are checked apart. This is for one that it does not show."""
     bos = scene.model.file.integer("tokenizer.ggml.bos_token_id", -1)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.diagnosis import prompts
 from qdiff.diagnosis.executor import Executor
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
 from qdiff.diagnosis.roundings import ORDER
 from qdiff.diagnosis.spread import CHAOTIC
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
+from qdiff.text import readings
 from qdiff.text.prompt import Prompt
 from qdiff.text.readings import Meant
 
@@ -51,7 +51,7 @@ def judge_pair(
         )
     if is_prompt:
         summary = f"The runs were given different prompts, from position {shared}."
-        return replace(found, summary=summary, next_step=prompts.TEMPLATE_CURE)
+        return replace(found, summary=summary, next_step=readings.TEMPLATE_CURE)
     for name, side in zip(ORDINALS, sides, strict=True):
         if side.verdict == "inconclusive":
             summary = f"The {name} run cannot be settled. {side.summary}"
@@ -111,7 +111,7 @@ def _same_text(model: Executor, a: Run, b: Run) -> Meant | None:
     try:
         text = model.tokenizer.decode(a.prompt)
         if text == model.tokenizer.decode(b.prompt):
-            return Meant(Prompt(text, tuple(prompts.encode_decoded(model.tokenizer, text))))
+            return Meant(Prompt(text, tuple(readings.encode_decoded(model.tokenizer, text))))
     except QdiffError:  # The file has no tokenizer that qdiff can use.
         pass
     return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis import prompts, sampler
+from qdiff.diagnosis import sampler
 from qdiff.diagnosis.case import Case
 from qdiff.diagnosis.faults import Scene
 from qdiff.diagnosis.lens import Error
@@ -14,6 +14,7 @@ from qdiff.diagnosis.results import Choice, Diagnosis
 from qdiff.diagnosis.sampler import Picks
 from qdiff.diagnosis.trial import Trial, Trials, Truth
 from qdiff.errors import QdiffError
+from qdiff.text import readings
 from qdiff.text.readings import Remark
 
 NEAR_TIE = 4.0  # Standard deviations of a margin.
@@ -107,12 +108,12 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
     misses, temperature = int((deficits > slack).sum()), picks.temperature()
     if reading := _other_reading(case, slack):
         if reading.is_bug:
-            return bug(prompts.CAUSE, reading.words, prompts.CURE)
+            return bug(readings.CAUSE, reading.words, readings.CURE)
         return replace(
             found,
             verdict="expected",
             summary=reading.words,
-            next_step=prompts.TEMPLATE_CURE,
+            next_step=readings.TEMPLATE_CURE,
             not_ruled_out=(SMALL_BUGS,),
         )
     if case.greedy is False and temperature:
@@ -157,7 +158,7 @@ def _other_reading(case: Case, slack: Floats) -> Remark | None:
     if case.meant is None or case.tokens_seen:
         return None
     fits = []
-    for remark, ids in prompts.other_readings(case.model.file, case.model.tokenizer, case.meant):
+    for remark, ids in readings.other_readings(case.model.file, case.model.tokenizer, case.meant):
         deficits = true_picks(case.trials, ids, case.run.generated)[1].deficits()
         if (deficits <= slack).all():
             fits.append((deficits.sum(), remark))
