@@ -8,7 +8,7 @@ from support.buggy_engine import Bug, BuggyEngine
 import qdiff
 from qdiff import QdiffError, Run
 from qdiff.comparison import causes
-from qdiff.comparison.distance import distance
+from qdiff.runs.distance import distance
 
 
 @pytest.fixture(scope="module")

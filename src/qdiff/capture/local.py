@@ -13,7 +13,7 @@ from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
-from qdiff.runs.recording import Source, as_prompt
+from qdiff.runs.recording import PromptLike, as_prompt
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
@@ -34,7 +34,7 @@ class LocalEngine(ABC):
         self._architecture = read_architecture(self.file)
         self._tokenizer = Tokenizer(self.file)
 
-    def run(self, prompt: Source, max_tokens: int = MAX_TOKENS, *, taps: bool = False) -> Run:
+    def run(self, prompt: PromptLike, max_tokens: int = MAX_TOKENS, *, taps: bool = False) -> Run:
         """Read a text or ids, and generate greedily. Given a `Run`, follow its tokens.
 
         The run has the logits of the prompt too, and with `taps` every operation's output.

@@ -15,7 +15,7 @@ from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.reading import check_run
-from qdiff.runs.recording import Source, as_prompt
+from qdiff.runs.recording import PromptLike, as_prompt
 from qdiff.runs.replies import error_message, parse_chunks, read_reply
 from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
@@ -58,7 +58,7 @@ class Server:
 
     def run(
         self,
-        prompt: Source | None = None,
+        prompt: PromptLike | None = None,
         max_tokens: int = MAX_TOKENS,
         *,
         messages: Sequence[Message] = (),
@@ -101,7 +101,12 @@ class Server:
         return run
 
     def _llama_server(
-        self, meant: Meant, turns: list[Message], count: int, top: int, sampler: dict[str, object]
+        self,
+        meant: Meant,
+        turns: list[Message],
+        count: int,
+        top: int,
+        sampler: dict[str, object],
     ) -> Run:
         prompt, ids = meant.prompt, list(meant.prompt.ids)
         text, add_special = self._without_bos(prompt)
@@ -117,7 +122,12 @@ class Server:
         return self._reader.run(reply, None)
 
     def _ollama(
-        self, meant: Meant, turns: list[Message], count: int, top: int, sampler: dict[str, object]
+        self,
+        meant: Meant,
+        turns: list[Message],
+        count: int,
+        top: int,
+        sampler: dict[str, object],
     ) -> Run:
         if not meant.prompt.text:
             raise QdiffError("Ollama takes no token ids. Give the prompt as text.")
@@ -132,7 +142,12 @@ class Server:
         return self._reader.run(reply, self._reader.whole_prompt(text))
 
     def _openai(
-        self, meant: Meant, turns: list[Message], count: int, top: int, sampler: dict[str, object]
+        self,
+        meant: Meant,
+        turns: list[Message],
+        count: int,
+        top: int,
+        sampler: dict[str, object],
     ) -> Run:
         if turns:
             path, body = (

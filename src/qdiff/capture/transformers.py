@@ -12,13 +12,12 @@ from qdiff.arrays import Floats
 from qdiff.capture.local import LocalEngine
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.making.modules import GEMMA_MODULES, LAYER_MODULES
+from qdiff.making.names import gguf_name
 
 DTYPES = ("float32", "bfloat16", "float16")
 ATTENTIONS = ("sdpa", "eager")
 
-# A layer's taps, by the module whose output or input each is.
-OUTPUTS = LAYER_MODULES | {"": "out"}
+# The taps that are a module's input. The rest are outputs, and have the names of its weights.
 INPUTS = {"self_attn.o_proj": "attn", "mlp.down_proj": "ffn_act"}
 ROTATED = ("attn_q", "attn_k", "attn_q_norm", "attn_k_norm", "rope_q", "rope_k")
 
@@ -105,7 +104,9 @@ class Transformers(LocalEngine):
 
         with self._torch.inference_mode(), ExitStack() as stack:
             if self._taps:
-                stack.enter_context(_tapped(self._model.get_decoder(), keep))
+                stack.enter_context(
+                    _tapped(self._model.get_decoder(), self._architecture.name, keep)
+                )
             tokens = self._torch.tensor([ids], device=self._model.device)
             cache = {self._cache_name: self._cache}
             output = self._model(tokens, **cache, use_cache=True, logits_to_keep=max(wanted, 1))
@@ -115,7 +116,7 @@ class Transformers(LocalEngine):
 
 
 @contextmanager
-def _tapped(decoder: Any, keep: Callable[[str, Any], None]) -> Iterator[None]:
+def _tapped(decoder: Any, architecture: str, keep: Callable[[str, Any], None]) -> Iterator[None]:
     """Call `keep` with each tap during one forward pass."""
     code = sys.modules[type(decoder).__module__]
     rotate, layers = code.apply_rotary_pos_emb, iter(range(len(decoder.layers)))
@@ -140,9 +141,10 @@ def _tapped(decoder: Any, keep: Callable[[str, Any], None]) -> Iterator[None]:
         hook(decoder.embed_tokens, "embed")
         hook(decoder.norm, "output_norm")
         for index, layer in enumerate(decoder.layers):
-            modules = dict(layer.named_modules())
-            outputs = OUTPUTS | (GEMMA_MODULES if "pre_feedforward_layernorm" in modules else {})
-            for table in (outputs, INPUTS):
-                for path in table.keys() & modules.keys():
-                    hook(modules[path], f"blk.{index}.{table[path]}", table is INPUTS)
+            hook(layer, f"blk.{index}.out")
+            for path, module in layer.named_modules():
+                if name := gguf_name(f"layers.{index}.{path}", architecture):
+                    hook(module, name)
+                if path in INPUTS:
+                    hook(module, f"blk.{index}.{INPUTS[path]}", is_input=True)
         yield

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from qdiff.cli import options
-from qdiff.cli.output import Progress, print_json, progress_bars, show
+from qdiff.cli.output import StatusLine, print_json, progress_bars, show
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.making.demo import demo_file
@@ -79,7 +79,7 @@ def main(args: Namespace) -> int:
     return 0
 
 
-def _made(seeded: list[str], progress: Progress, demos: bool) -> Iterator[ModelFile]:
+def _made(seeded: list[str], progress: StatusLine, demos: bool) -> Iterator[ModelFile]:
     """The seeded models, or else the demo's if no model was named at all."""
     for name in seeded:
         shape, _, quantization = name.partition(":")

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 JSON_VERSION = 1
 
 
-class Progress(Protocol):
+class StatusLine(Protocol):
+    """A `Progress` whose counts may be left out."""
+
     def __call__(self, label: str, done: int = 0, total: int = 0, /) -> None:
         """Say what is being done, and how far it is if that is known."""
 
@@ -51,7 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
+def progress_bars() -> Iterator[StatusLine]:
     """One line on a terminal, which goes when the block ends. In a log, a line for each bar."""
     if not sys.stderr.isatty():
         logged: set[str] = set()

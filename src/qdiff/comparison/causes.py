@@ -7,9 +7,8 @@ two still differ. What is left at the end must be as small as a change in the or
 import os
 from dataclasses import dataclass, replace
 
-from qdiff.comparison.distance import distance
-from qdiff.comparison.results import Distance, Side
-from qdiff.comparison.trials import Trials
+from qdiff.comparison.results import Side
+from qdiff.comparison.setups import SetupRunner
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.diagnosis.roundings import ACTIVATIONS, HALF_PRECISION, ORDER
 from qdiff.files.model_file import ModelFile
@@ -18,6 +17,7 @@ from qdiff.inspection.roundings import matrices, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import BlockRounding
 from qdiff.numerics.setup import Setup
+from qdiff.runs.distance import Distance, distance
 from qdiff.wording import figure, listed
 
 # An RMS difference, over the logits' own spread. On SmolLM2 a change of order gives about 2e-6,
@@ -60,14 +60,14 @@ def can_dequantize(file: ModelFile) -> bool:
     return weight_bytes(file, Setup.parse("f32+deq")) < memory // 2
 
 
-def explain(a: Side, b: Side, trials: Trials) -> PairDiagnosis | None:
+def explain(a: Side, b: Side, runner: SetupRunner) -> PairDiagnosis | None:
     """Why two setups' logits differ, or None if their roundings do not account for it."""
     assert a.setup is not None
     assert b.setup is not None
-    sides, file, before = (a, b), trials.file, distance(a.shared, b.shared)
+    sides, file, before = (a, b), runner.file, distance(a.shared, b.shared)
     if _is_float32_noise(before, a):
         return ONLY_ORDER
-    twins = [trials.get(dequantized(setup, file)) for setup in (a.setup, b.setup)]
+    twins = [runner.get(dequantized(setup, file)) for setup in (a.setup, b.setup)]
     moves = [_move(side, side, twin, file) for side, twin in zip(sides, twins, strict=True)]
     left = distance(twins[0].shared, twins[1].shared)
     how = "dequantized" if a.setup.emulated or b.setup.emulated else "in floats"
@@ -75,7 +75,7 @@ def explain(a: Side, b: Side, trials: Trials) -> PairDiagnosis | None:
         f"With both sides {how}, the difference goes from {_first(before)} to {_first(left)}."
     ]
     if not _is_float32_noise(left, a):
-        ends = [trials.get(plain(setup)) for setup in (a.setup, b.setup)]
+        ends = [runner.get(plain(setup)) for setup in (a.setup, b.setup)]
         moves += [_move(*chain, file) for chain in zip(sides, twins, ends, strict=True)]
         left = distance(ends[0].shared, ends[1].shared)
         if not _is_float32_noise(left, a):

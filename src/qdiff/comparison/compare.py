@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from qdiff.arrays import first_difference, shared_length
 from qdiff.comparison.causes import can_dequantize, dequantized, explain
 from qdiff.comparison.cures import try_cures
-from qdiff.comparison.distance import distance, first_difference, pair_of
-from qdiff.comparison.inputs import Given, name_sides, plan_trials, with_prompt
+from qdiff.comparison.inputs import Given, name_sides, plan_runs, with_prompt
 from qdiff.comparison.results import Comparison, Cure, Pair, Side
-from qdiff.comparison.trials import Trials, side_of
+from qdiff.comparison.setups import SetupRunner
+from qdiff.comparison.sides import pair_of, side_of
 from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.engine.devices import real_gpu
@@ -22,6 +23,7 @@ from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
+from qdiff.runs.distance import distance
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
@@ -56,9 +58,9 @@ def compare(
     sides = sides or [*USUAL_SIDES, *on_gpu]
     named = name_sides([*sides, "reference"] if len(sides) == 1 else sides, file)
     given = [side for side in named.values() if isinstance(side, Run)]
-    trials = plan_trials(file, given, prompt, max_tokens, sampling, context)
-    trials.threads, trials.progress = threads, progress
-    return _Comparer(trials, named, notes).result(reference, cures)
+    runner = plan_runs(file, given, prompt, max_tokens, sampling, context)
+    runner.threads, runner.progress = threads, progress
+    return _Comparer(runner, named, notes).result(reference, cures)
 
 
 def gpu_sides() -> tuple[list[str], list[str]]:
@@ -68,11 +70,13 @@ def gpu_sides() -> tuple[list[str], list[str]]:
 
 
 class _Comparer:
-    def __init__(self, trials: Trials, named: dict[str, Setup | Run], notes: list[str]) -> None:
-        self.trials, self.tokenizer = trials, trials.tokenizer
+    def __init__(
+        self, runner: SetupRunner, named: dict[str, Setup | Run], notes: list[str]
+    ) -> None:
+        self.runner, self.tokenizer = runner, runner.tokenizer
         self.notes = notes
         sides = {
-            name: side_of(name, with_prompt(run, trials.prompt), self.tokenizer)
+            name: side_of(name, with_prompt(run, runner.prompt), self.tokenizer)
             for name, run in named.items()
             if isinstance(run, Run)
         }
@@ -80,24 +84,24 @@ class _Comparer:
             self._check_prompt(side)
         setups = {name: setup for name, setup in named.items() if isinstance(setup, Setup)}
         names = list(setups)
-        for index in trials.order(list(setups.values())):
-            sides[names[index]] = trials.run(names[index], setups[names[index]])
+        for index in runner.order(list(setups.values())):
+            sides[names[index]] = runner.run(names[index], setups[names[index]])
         self.sides = {name: sides[name] for name in named}
-        self.notes += [note for s in setups.values() for note in setup_notes(s, trials.file)]
+        self.notes += [note for s in setups.values() for note in setup_notes(s, runner.file)]
 
     def result(self, reference: bool, cures: bool) -> Comparison:
-        trials = self.trials
+        runner = self.runner
         sides = list(self.sides.values())
         pairs = [pair_of(a, b, self.tokenizer) for a, b in itertools.combinations(sides, 2)]
         twins = [
-            dequantized(setup, trials.file)
+            dequantized(setup, runner.file)
             for pair in pairs
             if not pair.identical
             for setup in self._setups(pair)
         ]
-        trials.prepare(twins)
+        runner.prepare(twins)
         presets = any(side.setup and side.setup.emulated for side in sides)
-        if twins and presets and not can_dequantize(trials.file):
+        if twins and presets and not can_dequantize(runner.file):
             self.notes.append(
                 "Float32 weights would take over half of this machine's memory, so f32 stood in "
                 "for the dequantized form."
@@ -116,14 +120,14 @@ class _Comparer:
         tried = self._cures(focus) if cures and diagnosis.verdict == "expected" else ()
 
         truth = None
-        if reference and trials.anchor:
+        if reference and runner.anchor:
             truth = self._reference()
             sides = [replace(side, from_reference=distance(truth, side.shared)) for side in sides]
-        trials.unload()
-        anchored = (s.name for s in sides if trials.anchor and _same_tokens(s.run, trials.anchor))
+        runner.unload()
+        anchored = (s.name for s in sides if runner.anchor and _same_tokens(s.run, runner.anchor))
         return Comparison(
-            model=trials.file.path.name,
-            prompt=trials.prompt,
+            model=runner.file.path.name,
+            prompt=runner.prompt,
             runs=tuple(sides),
             pairs=tuple(pairs),
             verdict=diagnosis.verdict,
@@ -155,18 +159,18 @@ class _Comparer:
                 "Both sides say that they ran exact, and so must have the same bits.",
                 next_step="Check each with `qdiff verify`, and its device with `qdiff check`.",
             )
-        if self._setups(pair) and (explained := explain(a, b, self.trials)):
+        if self._setups(pair) and (explained := explain(a, b, self.runner)):
             return explained
-        self.trials.unload()
+        self.runner.unload()
         return self.judge.compare(a.run, b.run)
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.trials.file, threads=self.trials.threads, progress=self.trials.report)
+        return Judge(self.runner.file, threads=self.runner.threads, progress=self.runner.report)
 
     def _check_prompt(self, side: Side) -> None:
         """A run may have other ids for the prompt, which is a finding, but not another text."""
-        ids, own = self.trials.prompt.ids, side.run.prompt
+        ids, own = self.runner.prompt.ids, side.run.prompt
         texts = {
             self.tokenizer.decode(t for t in tokens if t != self.tokenizer.bos).replace(
                 self.tokenizer.named_tokens.get("bos_token", ""), ""
@@ -174,15 +178,14 @@ class _Comparer:
             for tokens in (ids, own)
         }
         if len({"".join(text.split()) for text in texts}) > 1:
-            at = first_difference(ids, own)
             raise QdiffError(
                 f"{side.name} has another prompt, from position "
-                f"{min(len(ids), len(own)) if at is None else at} on. Compare runs of one prompt, "
+                f"{shared_length(ids, own)} on. Compare runs of one prompt, "
                 "or check this one's with `qdiff diagnose -p`."
             )
 
     def _tokenized_apart(self, a: Side, b: Side) -> PairDiagnosis:
-        at = first_difference([*a.run.prompt, None], [*b.run.prompt, None]) or 0
+        at = shared_length(a.run.prompt, b.run.prompt)
         reads = (
             f"{side.name} has {side.run.prompt[at : at + 3]} there, "
             f"{self.tokenizer.decode(side.run.prompt[at : at + 3])!r}."
@@ -203,18 +206,18 @@ class _Comparer:
         self.notes += problems
         if gpu:
             try:
-                self.trials.get(Setup.parse(f"exact@{gpu}"))
+                self.runner.get(Setup.parse(f"exact@{gpu}"))
             except QdiffError as error:  # The model may not fit there.
                 self.notes.append(f"{gpu} is left out: {error}")
                 gpu = None
-        return try_cures(setups[0], setups[1], self.trials, gpu)
+        return try_cures(setups[0], setups[1], self.runner, gpu)
 
     def _reference(self) -> Run:
         for side in self.sides.values():
             if side.setup and str(side.setup) == "reference":
                 return side.shared
-        self.trials.report("Running reference")
-        return self.trials.on_shared_tokens(self.trials.model(Setup.parse("reference")))
+        self.runner.report("Running reference")
+        return self.runner.on_shared_tokens(self.runner.model(Setup.parse("reference")))
 
 
 def _same_tokens(a: Run, b: Run) -> bool:

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from qdiff.arrays import first_difference
 from qdiff.comparison.causes import dequantized, plain
-from qdiff.comparison.distance import first_difference, pair_of
 from qdiff.comparison.results import Cure, Side
-from qdiff.comparison.trials import Trials, side_of
+from qdiff.comparison.setups import SetupRunner
+from qdiff.comparison.sides import pair_of, side_of
 from qdiff.engine.model import Model
 from qdiff.numerics.presets import EXACT, GPU_FLOAT, NUMERICS
 from qdiff.numerics.sampling import Sampling
@@ -21,28 +22,28 @@ REORDERED = replace(
 )
 
 
-def try_cures(a: Setup, b: Setup, trials: Trials, gpu: str | None) -> tuple[Cure, ...]:
+def try_cures(a: Setup, b: Setup, runner: SetupRunner, gpu: str | None) -> tuple[Cure, ...]:
     """`exact` comes last. It is tried on `gpu` too, if both sides are on one device."""
     devices = (a.device, b.device) if a.device != b.device else ("cpu", gpu or a.device)
     floats = [plain(a), plain(b)]
     plans = {
-        "dequantize": [dequantized(setup, trials.file) for setup in (a, b)],
+        "dequantize": [dequantized(setup, runner.file) for setup in (a, b)],
         "f32": floats if floats[0] != floats[1] else [floats[0], Setup(REORDERED)],
         "exact": [Setup(EXACT, device=device) for device in devices],
     }
     if plans["dequantize"] == floats:
         del plans["dequantize"]
     plans = {name: setups for name, setups in plans.items() if setups != [a, b]}
-    trials.prepare(setup for setups in plans.values() for setup in setups)
+    runner.prepare(setup for setups in plans.values() for setup in setups)
 
     cures = []
     for name, (x, y) in plans.items():
-        first, second = trials.get(x), trials.get(y)
+        first, second = runner.get(x), runner.get(y)
         if x == y:  # A run that met itself would prove nothing.
-            again = f"{x} in one batch", trials.model(x), trials.sampling
+            again = f"{x} in one batch", runner.model(x), runner.sampling
             cures.append(against_one_batch(name, first, *again))
         else:
-            cures.append(Cure(name, (first, second), pair_of(first, second, trials.tokenizer)))
+            cures.append(Cure(name, (first, second), pair_of(first, second, runner.tokenizer)))
     return tuple(cures)
 
 

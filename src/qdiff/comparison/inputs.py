@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from qdiff.comparison.distance import is_greedy
-from qdiff.comparison.trials import Trials
+from qdiff.comparison.setups import SetupRunner
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
+from qdiff.runs.distance import is_greedy
 from qdiff.runs.reading import check_run, load_run
 from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
@@ -59,14 +59,14 @@ def _is_path(text: str) -> bool:
     return True
 
 
-def plan_trials(
+def plan_runs(
     file: ModelFile,
     given: list[Run],
     prompt: str | Prompt | Iterable[int] | Run | None,
     max_tokens: int | None,
     sampling: Sampling,
     context: int | None,
-) -> Trials:
+) -> SetupRunner:
     """Settle the prompt, the length and the shared tokens, which a given run may bring."""
     tokenizer, anchor, follows = Tokenizer(file), None, False
     if isinstance(prompt, Run):
@@ -89,7 +89,7 @@ def plan_trials(
         max_tokens = len(anchor.tokens) - len(anchor.prompt) + 1 if anchor else MAX_TOKENS
     if anchor and anchor.prompt != list(start.ids):
         anchor, follows = None, False
-    return Trials(
+    return SetupRunner(
         file,
         tokenizer,
         start,

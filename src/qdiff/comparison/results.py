@@ -4,23 +4,9 @@ from dataclasses import dataclass, field
 
 from qdiff.diagnosis.results import PairDiagnosis, Verdict
 from qdiff.numerics.setup import Setup
+from qdiff.runs.distance import Distance
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt
-
-
-@dataclass(frozen=True)
-class Distance:
-    """How far apart two runs' logits are, wherever both had read the same tokens.
-
-    A figure is None where the runs do not hold what it needs.
-    """
-
-    steps: int = 0
-    first_step_max_abs_diff: float | None = None
-    max_abs_diff: float | None = None
-    rms_diff: float | None = None  # After each row's mean is taken away.
-    mean_kl: float | None = None  # Of the second from the first, in nats.
-    top1_agreement: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from qdiff.arrays import first_difference
 from qdiff.backends import cpu
-from qdiff.comparison.distance import distance, first_difference
 from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.diagnosis.results import Verdict
 from qdiff.engine.devices import devices as find_devices
@@ -23,6 +23,7 @@ from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
+from qdiff.runs.distance import distance
 from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
 from qdiff.sources import open_model

@@ -11,14 +11,11 @@ from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.making.config import Config, read_config
 from qdiff.making.download import checkpoint_folder
-from qdiff.making.modules import GEMMA_MODULES, LAYER_MODULES
-from qdiff.making.safetensors import read_json, read_safetensors, weight_files
+from qdiff.making.folder import read_json, read_weights, weight_files
+from qdiff.making.names import gguf_name
 from qdiff.making.vocabulary import read_vocabulary
 from qdiff.progress import Progress
 
-NAMES = LAYER_MODULES | {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-GEMMA_NAMES = NAMES | GEMMA_MODULES
-_NAME = re.compile(r"(?:(?:language_)?model\.)*(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 _NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
 
 
@@ -32,7 +29,7 @@ def open_checkpoint(source: str | os.PathLike[str], progress: Progress | None = 
     paths = weight_files(folder)
     tensors = {}
     for path in paths:
-        for tensor in read_safetensors(path).values():
+        for tensor in read_weights(path):
             if not _NOT_TEXT_WEIGHTS.search(tensor.name):
                 converted = _convert(tensor, config, label)
                 tensors[converted.name] = converted
@@ -52,15 +49,14 @@ def open_checkpoint(source: str | os.PathLike[str], progress: Progress | None = 
 
 
 def _convert(tensor: Tensor, config: Config, source: str) -> Tensor:
-    names = GEMMA_NAMES if config.family == "gemma3" else NAMES
-    match = _NAME.fullmatch(tensor.name)
-    if not match or match[2] not in names:
+    module, _, kind = tensor.name.rpartition(".")
+    renamed = gguf_name(module, config.family)
+    if not renamed or kind not in ("weight", "bias"):
         raise QdiffError(
             f"{source} has the tensor {tensor.name!r}, which no {config.family} model has. "
             "Give the original, unquantized checkpoint."
         )
-    layer, role, kind = match[1], names[match[2]], match[3]
-    name = f"{role}.{kind}" if layer is None else f"blk.{layer}.{role}.{kind}"
+    name, role = f"{renamed}.{kind}", renamed.rpartition(".")[2]
     # llama's GGUFs rotate neighbours, where transformers rotates the two halves of a head.
     order = None
     if config.family == "llama" and role in ("attn_q", "attn_k"):

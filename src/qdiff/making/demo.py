@@ -8,7 +8,7 @@ from qdiff.files.hub import download
 from qdiff.files.model_file import ModelFile
 from qdiff.making.checkpoint import open_checkpoint
 from qdiff.making.convert import write_quantized
-from qdiff.making.safetensors import read_json
+from qdiff.making.folder import read_json
 from qdiff.progress import Progress
 from qdiff.storage import cache_folder
 

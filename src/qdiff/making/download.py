@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qdiff.errors import QdiffError
 from qdiff.files.hub import NoSuchFile, download
-from qdiff.making.safetensors import INDEX, SINGLE, shard_names
+from qdiff.making.folder import INDEX, SINGLE, shard_names
 from qdiff.progress import Progress
 
 

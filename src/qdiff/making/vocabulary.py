@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qdiff.errors import QdiffError
-from qdiff.making.safetensors import read_json
+from qdiff.making.folder import read_json
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
 

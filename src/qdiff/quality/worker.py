@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from qdiff.arrays import Floats
+from qdiff.arrays import Floats, first_difference
 from qdiff.backends import open_backend
 from qdiff.engine.model import Model
 from qdiff.engine.runner import Runner
@@ -120,5 +120,5 @@ class _Distribution:
 
 
 def _fork(text: list[int], other: list[int]) -> int:
-    pairs = enumerate(zip(text, other, strict=False), 1)
-    return next((position for position, (ours, theirs) in pairs if ours != theirs), 0)
+    at = first_difference(text, other)
+    return 0 if at is None else at + 1

@@ -1,7 +1,5 @@
 """Named arrays and notes, in safetensors or `.npz`. Nothing here unpickles."""
 
-import json
-import math
 import mmap
 import zipfile
 import zlib
@@ -12,6 +10,7 @@ import numpy as np
 
 from qdiff.arrays import Array
 from qdiff.errors import QdiffError
+from qdiff.files.safetensors import read_safetensors
 from qdiff.storage import replacing
 
 Contents = tuple[dict[str, Array], dict[str, str]]
@@ -73,27 +72,14 @@ def _read_npz(path: Path) -> Contents:
 
 
 def _read_safetensors(path: Path) -> Contents:
-    from safetensors import SafetensorError, safe_open
-
-    # The package checks the header. It would copy the arrays, and cannot give NumPy BF16.
-    try:
-        with safe_open(path, "numpy") as checked:
-            notes = checked.metadata() or {}
-    except SafetensorError:
-        raise QdiffError(f"{path} is cut off, or is no safetensors file. Save it again.") from None
-    with path.open("rb") as stream:
-        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    start = 8 + int.from_bytes(pages[:8], "little")
-    arrays = {}
-    for name, entry in json.loads(pages[8:start]).items():
-        if name != "__metadata__":
-            if entry["dtype"] not in _TYPES:
-                # Kept as a type that no field takes, so that only an array in use is refused.
-                arrays[name] = np.empty(0, bool)
-                continue
-            shape, offset = entry["shape"], start + entry["data_offsets"][0]
-            flat = np.frombuffer(pages, _TYPES[entry["dtype"]], math.prod(shape), offset)
-            arrays[name] = flat.reshape(shape)
+    stored, notes = read_safetensors(path, "Save it again.")
+    # An unknown type becomes one that no field takes, so that only an array in use is refused.
+    arrays = {
+        name: x.data.view(_TYPES[x.dtype]).reshape(x.shape)
+        if x.dtype in _TYPES
+        else np.empty(0, bool)
+        for name, x in stored.items()
+    }
     return arrays, notes
 
 

@@ -20,11 +20,11 @@ from qdiff.text.prompt import Prompt, build_prompt
 from qdiff.text.tokenizer import Tokenizer
 from qdiff.version import __version__
 
-Source = str | Prompt | Iterable[int] | Run
+PromptLike = str | Prompt | Iterable[int] | Run
 
 
 def as_prompt(
-    source: Source, file: ModelFile, tokenizer: Tokenizer, context: int | None = None
+    source: PromptLike, file: ModelFile, tokenizer: Tokenizer, context: int | None = None
 ) -> Prompt:
     """Text goes through the chat template, ids stay as they are, and a run gives its own."""
     architecture = read_architecture(file)
@@ -41,7 +41,7 @@ def as_prompt(
 
 def record(
     model: Model,
-    prompt: Source,
+    prompt: PromptLike,
     max_tokens: int = MAX_TOKENS,
     *,
     sampling: Sampling = GREEDY,

@@ -9,7 +9,7 @@ from qdiff.errors import QdiffError
 
 
 @dataclass(frozen=True)
-class Candidate:
+class TokenLogprob:
     id: int | None
     piece: bytes
     logprob: float | None
@@ -21,7 +21,7 @@ class Reply:
 
     text: str = ""
     # For each token: the one that was chosen, then the best few.
-    steps: list[list[Candidate]] = field(default_factory=list)
+    steps: list[list[TokenLogprob]] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)
     prompt_text: str | None = None
     prompt_ids: list[int] | None = None
@@ -88,23 +88,23 @@ def _add(reply: Reply, chunk: dict[str, Any]) -> None:
         reply.prompt_count = int(count)
 
 
-def _steps(logprobs: Any) -> Iterator[list[Candidate]]:
+def _steps(logprobs: Any) -> Iterator[list[TokenLogprob]]:
     if isinstance(logprobs, dict) and "tokens" in logprobs:  # The older completions API.
         tokens = logprobs["tokens"]
         tops = logprobs.get("top_logprobs") or [{}] * len(tokens)
         for token, logprob, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True):
             pairs = [(token, logprob), *(top or {}).items()]
-            yield [_candidate({"token": token, "logprob": logprob}) for token, logprob in pairs]
+            yield [_token_logprob({"token": token, "logprob": logprob}) for token, logprob in pairs]
         return
     for step in (logprobs.get("content") or []) if isinstance(logprobs, dict) else logprobs:
-        yield [_candidate(entry) for entry in (step, *(step.get("top_logprobs") or ()))]
+        yield [_token_logprob(entry) for entry in (step, *(step.get("top_logprobs") or ()))]
 
 
-def _candidate(entry: dict[str, Any]) -> Candidate:
+def _token_logprob(entry: dict[str, Any]) -> TokenLogprob:
     token, id_, logprob = entry["token"], entry.get("id"), entry.get("logprob")
     if token.startswith("token_id:"):  # vLLM, when asked for ids.
         id_, token = token.removeprefix("token_id:"), ""
     piece = bytes(list(entry["bytes"])) if entry.get("bytes") and token else token.encode()
     # Servers write a probability of 0 as -9999, or as the lowest float.
     known = None if logprob is None or logprob <= -9000 else float(logprob)
-    return Candidate(None if id_ is None else int(id_), piece, known)
+    return TokenLogprob(None if id_ is None else int(id_), piece, known)

@@ -7,7 +7,7 @@ import numpy as np
 
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.runs.replies import Candidate, Reply
+from qdiff.runs.replies import Reply, TokenLogprob
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt
 from qdiff.text.readings import Meant, other_readings
@@ -107,7 +107,7 @@ class ResponseReader:
                 return
             yield token
 
-    def _id(self, candidate: Candidate) -> int | None:
+    def _id(self, candidate: TokenLogprob) -> int | None:
         if candidate.id is not None:
             return candidate.id
         return None if LOST in candidate.piece else self._ids.get(candidate.piece)

@@ -22,7 +22,7 @@ from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
 
-Source = str | os.PathLike[str] | ModelFile | Model | Judge
+ModelOrJudge = str | os.PathLike[str] | ModelFile | Model | Judge
 
 # No engine quantizes its cache unasked, and the error of a 4-bit one is wide enough to hide a bug.
 USUAL = ("activation-quantization", "half-precision")
@@ -33,7 +33,7 @@ SPREADS = 3.0
 def assert_logits_close(
     logits: Any,
     tokens: Any,
-    model: Source,
+    model: ModelOrJudge,
     *,
     allow: Iterable[str] | None = None,
     batch_sizes: Any = None,
@@ -61,7 +61,7 @@ def assert_logits_close(
 
 
 def assert_greedy_text(
-    output: Any, prompt: Any, model: Source, *, allow: Iterable[str] | None = None
+    output: Any, prompt: Any, model: ModelOrJudge, *, allow: Iterable[str] | None = None
 ) -> Diagnosis:
     """Assert that each token of `output` is the model's best there, or in a near tie with it.
 
@@ -105,7 +105,7 @@ def as_array(value: Any) -> Array:
         raise QdiffError("the rows have different lengths. Give one array.") from None
 
 
-def judge_of(model: Source, allow: Iterable[str] | None) -> Judge:
+def judge_of(model: ModelOrJudge, allow: Iterable[str] | None) -> Judge:
     if isinstance(model, Judge):
         if allow is not None:
             raise QdiffError("a Judge has its own allowed roundings. Give `allow` to it instead.")

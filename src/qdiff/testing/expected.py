@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from qdiff.comparison.distance import first_difference
+from qdiff.arrays import shared_length
 from qdiff.errors import QdiffError
 from qdiff.reports.terminal.diagnosis import plain_text
 from qdiff.runs.containers import read_container, write_container
 from qdiff.runs.run import Run
 from qdiff.storage import replacing
-from qdiff.testing.assertions import Source, as_array, diagnose_output, judge_of
+from qdiff.testing.assertions import ModelOrJudge, as_array, diagnose_output, judge_of
 
 VERSION = 1
 UPDATE = "--qdiff-update"
@@ -37,7 +37,7 @@ class ExpectedOutput:
         device: object = None,
         *,
         atol: float = 0.0,
-        model: Source | None = None,
+        model: ModelOrJudge | None = None,
         prompt: Any = None,
     ) -> None:
         """Assert that `output` (text, ids or floats) is what this device gave before.
@@ -124,8 +124,7 @@ def _difference(new: Any, old: Any, atol: float) -> str | None:
         new, unit = (new, "character") if isinstance(new, str) else (new.tolist(), "token")
         if new == old:
             return None
-        at = first_difference(new, old)
-        at = min(len(new), len(old)) if at is None else at
+        at = shared_length(new, old)
         now, before = (x[at : at + EXCERPT] for x in (new, old))
         return f"from {unit} {at + 1} it is {now!r}, and was {before!r}"
     if new.shape != np.shape(old):

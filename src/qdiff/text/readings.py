@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from qdiff.arrays import shared_length
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.text.prompt import Prompt, build_prompt
@@ -73,7 +74,7 @@ def _against(tokenizer: Tokenizer, ids: list[int], meant: Meant, lacks_bos: bool
     if read.startswith(text):
         return Remark(_split_otherwise(tokenizer, ids, wanted), True)
 
-    at = _shared(read, text)
+    at = shared_length(read, text)
     parting = f"it has {read[at : at + EXCERPT]!r} where {text[at : at + EXCERPT]!r} was meant"
     if meant.message and meant.message.strip() in read and meant.prompt.templated:
         # The message's own tokens can still be checked.
@@ -99,13 +100,8 @@ def encode_decoded(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text.removeprefix(" "))
 
 
-def _shared(a: Sequence[object], b: Sequence[object]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
-
-
 def _split_otherwise(tokenizer: Tokenizer, ids: list[int], wanted: list[int]) -> str:
-    at = _shared(ids, wanted)
+    at = shared_length(ids, wanted)
     got, right = ([tokenizer.piece(token) for token in x[at : at + 3]] for x in (ids, wanted))
     return (
         f"The prompt's text is right, but from position {at} it is split as {got} where the "

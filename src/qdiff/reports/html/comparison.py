@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qdiff.comparison.distance import first_difference, scores_at
+from qdiff.arrays import first_difference
 from qdiff.comparison.results import Comparison, Pair, Side
 from qdiff.files.model_file import ModelFile
 from qdiff.reports.html import diagnosis, findings
 from qdiff.reports.html.page import Content, facts, page, section, table, tag
 from qdiff.reports.html.plot import SERIES
 from qdiff.reports.terminal import comparison as words
+from qdiff.runs.distance import scores_at
 from qdiff.text.tokenizer import Tokenizer
 from qdiff.wording import figure, quoted, size
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from qdiff.comparison.distance import first_difference
-from qdiff.comparison.results import Comparison, Cost, Cure, Distance, Pair, Side
+from qdiff.arrays import first_difference
+from qdiff.comparison.results import Comparison, Cost, Cure, Pair, Side
 from qdiff.reports.terminal import layout
 from qdiff.reports.terminal.layout import GOOD, NOTABLE, QUIET, Cell, paragraph, section, styled
+from qdiff.runs.distance import Distance
 from qdiff.wording import counted, figure, listed, quoted, size
 
 FORK_MARK = "▸"

@@ -10,8 +10,8 @@ import numpy as np
 
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Backend
-from qdiff.comparison.distance import best_token
 from qdiff.comparison.results import Cost, Side
+from qdiff.comparison.sides import side_of
 from qdiff.engine.model import GREEDY, Model
 from qdiff.engine.runner import Runner
 from qdiff.files.model_file import ModelFile
@@ -25,21 +25,8 @@ from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
 
 
-def side_of(name: str, run: Run, tokenizer: Tokenizer) -> Side:
-    """A run with its text. If it does not say what its last row chose, that is the top token."""
-    generated = run.generated
-    ended = bool(generated) and generated[-1] in tokenizer.stop_ids
-    if not ended and (last := best_token(run, len(generated))) is not None:
-        generated = [*generated, last]
-    stream = tokenizer.stream()
-    pieces = [stream.push(token) for token in generated[:-1]]
-    for token in generated[-1:]:
-        pieces.append(("" if token in tokenizer.stop_ids else stream.push(token)) + stream.finish())
-    return Side(name, run, run, tuple(generated), tuple(pieces))
-
-
 @dataclass
-class Trials:
+class SetupRunner:
     file: ModelFile
     tokenizer: Tokenizer
     prompt: Prompt

@@ -1,31 +1,26 @@
 """Measures two runs against each other."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from qdiff.arrays import Floats
-from qdiff.comparison.results import Candidate, Distance, Pair, Side
+from qdiff.arrays import Floats, first_difference
 from qdiff.runs.run import Run
-from qdiff.text.tokenizer import Tokenizer
 
 
-def first_difference(a: Sequence[object], b: Sequence[object]) -> int | None:
-    """None if one is the start of the other."""
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
+@dataclass(frozen=True)
+class Distance:
+    """How far apart two runs' logits are, wherever both had read the same tokens.
 
+    A figure is None where the runs do not hold what it needs.
+    """
 
-def pair_of(a: Side, b: Side, tokenizer: Tokenizer) -> Pair:
-    measured = distance(a.shared, b.shared)
-    fork = first_difference(a.generated, b.generated)
-    if fork is None:
-        return Pair(a.name, b.name, measured, None)
-    x, y = a.generated[fork], b.generated[fork]
-    candidates = tuple(
-        Candidate(token, tokenizer.piece(token), _margin(side.run, fork, token, rival))
-        for side, token, rival in ((a, x, y), (b, y, x))
-    )
-    return Pair(a.name, b.name, measured, fork + 1, candidates)
+    steps: int = 0
+    first_step_max_abs_diff: float | None = None
+    max_abs_diff: float | None = None
+    rms_diff: float | None = None  # After each row's mean is taken away.
+    mean_kl: float | None = None  # Of the second from the first, in nats.
+    top1_agreement: float | None = None
 
 
 def distance(a: Run, b: Run) -> Distance:
@@ -106,7 +101,7 @@ def best_token(run: Run, step: int) -> int | None:
     return int(scores[0][scores[1].argmax()]) if scores and len(scores[0]) else None
 
 
-def _margin(run: Run, step: int, token: int, rival: int) -> float | None:
+def margin(run: Run, step: int, token: int, rival: int) -> float | None:
     if (scores := scores_at(run, step)) is None:
         return None
     own, other = (scores[1][scores[0] == one] for one in (token, rival))
@@ -117,6 +112,6 @@ def is_greedy(run: Run) -> bool:
     """Whether no row speaks against it."""
     for step, token in enumerate(run.generated):
         best = best_token(run, step)
-        if best not in (None, token) and _margin(run, step, token, best or 0) != 0:
+        if best not in (None, token) and margin(run, step, token, best or 0) != 0:
             return False
     return True
