@@ -18,7 +18,7 @@ from support.buggy_engine import Bug, BuggyEngine
 from support.texts import paragraphs
 
 import qdiff
-from qdiff.diagnosis.faults import FAULTS
+from qdiff.diagnosis.catalogue.faults import FAULTS
 from qdiff.making.seeded import SHAPES, write_seeded
 from qdiff.runs import Run
 from qdiff.sources import open_model

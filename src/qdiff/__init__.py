@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from qdiff.comparison.sensitivity import check as check
     from qdiff.diagnosis.judge import Judge as Judge
     from qdiff.diagnosis.judge import diagnose as diagnose
-    from qdiff.diagnosis.reproducer import save_reproducer as save_reproducer
     from qdiff.diagnosis.results import Diagnosis as Diagnosis
+    from qdiff.diagnosis.taps.reproducer import save_reproducer as save_reproducer
     from qdiff.engine.devices import devices as devices
     from qdiff.engine.generation import Generation as Generation
     from qdiff.engine.generation import Step as Step
@@ -43,7 +43,7 @@ _HOMES = {
     "Diagnosis": "diagnosis.results",
     "Judge": "diagnosis.judge",
     "diagnose": "diagnosis.judge",
-    "save_reproducer": "diagnosis.reproducer",
+    "save_reproducer": "diagnosis.taps.reproducer",
     "Generation": "engine.generation",
     "Model": "engine.model",
     "QMatMul": "engine.qmatmul",

@@ -6,8 +6,8 @@ from support.buggy_engine import Bug
 from support.diagnosis import TOKENS, engine_for, judge_for, log_softmax, run_of, top_of
 
 import qdiff
-from qdiff.diagnosis.faults import FAULTS
-from qdiff.diagnosis.observation import STRAY, Observation
+from qdiff.diagnosis.catalogue.faults import FAULTS
+from qdiff.diagnosis.logits.observation import STRAY, Observation
 from qdiff.making.seeded import SHAPES
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import to_bfloat, to_half

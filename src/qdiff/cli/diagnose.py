@@ -5,9 +5,9 @@ from pathlib import Path
 
 from qdiff.cli import STATUS, options
 from qdiff.cli.output import note, print_json, progress_bars, show
+from qdiff.diagnosis.catalogue.roundings import HONEST_CAUSES
 from qdiff.diagnosis.judge import Judge
-from qdiff.diagnosis.reproducer import save_reproducer
-from qdiff.diagnosis.roundings import HONEST_CAUSES
+from qdiff.diagnosis.taps.reproducer import save_reproducer
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.reports.terminal.diagnosis import as_json, report

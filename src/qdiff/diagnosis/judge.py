@@ -6,21 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from qdiff.diagnosis import sampler
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.executor import Executor
-from qdiff.diagnosis.faults import FAULTS
-from qdiff.diagnosis.lens import sample_ids
-from qdiff.diagnosis.logits import judge_logits, measure
-from qdiff.diagnosis.observation import Observation, broken_rows, has_rows
+from qdiff.diagnosis.catalogue.faults import FAULTS
+from qdiff.diagnosis.catalogue.roundings import HONEST_CAUSES, ORDER, ROUNDINGS
+from qdiff.diagnosis.emulation.emulator import Executor
+from qdiff.diagnosis.logits.observation import Observation, broken_rows, has_rows
+from qdiff.diagnosis.logits.symptoms import check_sampler, judge_broken
+from qdiff.diagnosis.logits.verdict import judge_logits, measure
 from qdiff.diagnosis.pair import judge_pair
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis, Spread
-from qdiff.diagnosis.roundings import HONEST_CAUSES, ORDER, ROUNDINGS
-from qdiff.diagnosis.symptoms import check_sampler, judge_broken
-from qdiff.diagnosis.taps import beside_logits, judge_taps
-from qdiff.diagnosis.text import judge_text
-from qdiff.diagnosis.transcript import read_transcript
-from qdiff.diagnosis.trial import Progress, Trials
+from qdiff.diagnosis.statistics.effects import Progress, Trials
+from qdiff.diagnosis.statistics.projection import sample_ids
+from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.taps.verdict import beside_logits, judge_taps
+from qdiff.diagnosis.tokens import sampler
+from qdiff.diagnosis.tokens.transcript import read_transcript
+from qdiff.diagnosis.tokens.verdict import judge_text
 from qdiff.engine.model import Model
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.diagnosis.executor import Executor
+from qdiff.diagnosis.catalogue.roundings import ORDER
+from qdiff.diagnosis.emulation.emulator import Executor
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
-from qdiff.diagnosis.roundings import ORDER
-from qdiff.diagnosis.spread import CHAOTIC
+from qdiff.diagnosis.statistics.fit import CHAOTIC
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
-from qdiff.text import readings
+from qdiff.text import readings as prompts
 from qdiff.text.prompt import Prompt
 from qdiff.text.readings import Meant
 

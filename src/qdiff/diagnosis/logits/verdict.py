@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis import sampler, wording
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.inquiry import Account, Inquiry
-from qdiff.diagnosis.observation import Observation
+from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
+from qdiff.diagnosis.logits import wording
+from qdiff.diagnosis.logits.attribution import Account, Inquiry
+from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Spread
-from qdiff.diagnosis.roundings import EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
-from qdiff.diagnosis.search import Test
-from qdiff.diagnosis.spread import Likeness
-from qdiff.diagnosis.text import choices, margin_noise
+from qdiff.diagnosis.statistics.fit import Likeness
+from qdiff.diagnosis.statistics.regression import Test
+from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.tokens import sampler
+from qdiff.diagnosis.tokens.verdict import choices, margin_noise
 
 SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
 SUSPECT_SHARE = 0.25  # The same, for the share of the error that a near miss explains.

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.faults import overflow
-from qdiff.diagnosis.lens import Lens
-from qdiff.diagnosis.operations import Examination, split_tap
-from qdiff.diagnosis.replay import HEAD, Replay
-from qdiff.diagnosis.reproducer import cut_reproducer
+from qdiff.diagnosis.catalogue.faults import overflow
+from qdiff.diagnosis.catalogue.roundings import ORDER
 from qdiff.diagnosis.results import Diagnosis, Operation
-from qdiff.diagnosis.roundings import ORDER
-from qdiff.diagnosis.search import Test
+from qdiff.diagnosis.statistics.projection import Lens
+from qdiff.diagnosis.statistics.regression import Test
+from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.taps.operations import Examination, split_tap
+from qdiff.diagnosis.taps.replay import HEAD, Replay
+from qdiff.diagnosis.taps.reproducer import cut_reproducer
 from qdiff.graph import MatMul
 
 EXPLAINS = 0.6  # The share of an operation's squared error for which a bug is named.

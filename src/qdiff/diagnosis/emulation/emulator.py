@@ -10,7 +10,7 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
-from qdiff.diagnosis.plan import Plan
+from qdiff.diagnosis.emulation.forward import Plan
 from qdiff.engine.runner import Feed, Runner
 from qdiff.families.forward import angle_inputs
 from qdiff.files.model_file import ModelFile

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.arrays import Array, Floats, Integers
-from qdiff.diagnosis import sampler
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.lens import SAMPLE, sample_ids
 from qdiff.diagnosis.results import Basis
-from qdiff.diagnosis.sampler import Picks
-from qdiff.diagnosis.storage import Storage, spacing
+from qdiff.diagnosis.statistics.precision import Storage, spacing
+from qdiff.diagnosis.statistics.projection import SAMPLE, sample_ids
+from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.tokens import sampler
+from qdiff.diagnosis.tokens.sampler import Picks
 from qdiff.runs import Run
 
 TOP = 64  # The most entries of a row that are used, where a run has only the best.

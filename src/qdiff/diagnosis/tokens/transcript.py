@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qdiff.diagnosis.executor import Executor
-from qdiff.diagnosis.sampler import Picks
-from qdiff.diagnosis.text import true_picks
-from qdiff.diagnosis.trial import Trials
+from qdiff.diagnosis.emulation.emulator import Executor
+from qdiff.diagnosis.statistics.effects import Trials
+from qdiff.diagnosis.tokens.sampler import Picks
+from qdiff.diagnosis.tokens.verdict import true_picks
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
 from qdiff.text.tokenizer import Tokenizer

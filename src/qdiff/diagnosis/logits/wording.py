@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from qdiff.diagnosis.observation import Observation
+from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Hypothesis
-from qdiff.diagnosis.retrace import Trace
-from qdiff.diagnosis.search import SIGNIFICANT, Test
-from qdiff.diagnosis.spread import Likeness
+from qdiff.diagnosis.statistics.fit import Likeness
+from qdiff.diagnosis.statistics.regression import SIGNIFICANT, Test
+from qdiff.diagnosis.statistics.retrace import Trace
 
 TAPS = "Record taps (`qdiff capture --taps`): replaying each operation shows the first bad one."
 IF_IN_DOUBT = (

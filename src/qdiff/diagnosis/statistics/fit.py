@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.executor import Call
-from qdiff.diagnosis.lens import Error
-from qdiff.diagnosis.roundings import CACHE, EIGHT_BIT, FLOAT32, HonestRounding
-from qdiff.diagnosis.search import correlation
-from qdiff.diagnosis.storage import Storage
-from qdiff.diagnosis.trial import Trial
+from qdiff.diagnosis.catalogue.roundings import CACHE, EIGHT_BIT, FLOAT32, HonestRounding
+from qdiff.diagnosis.emulation.emulator import Call
+from qdiff.diagnosis.statistics.effects import Trial
+from qdiff.diagnosis.statistics.precision import Storage
+from qdiff.diagnosis.statistics.projection import Error
+from qdiff.diagnosis.statistics.regression import correlation
 from qdiff.graph import MatMul, Node
 from qdiff.numerics.rounding import BFLOAT
 

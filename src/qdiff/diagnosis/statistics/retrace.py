@@ -15,11 +15,11 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
-from qdiff.diagnosis.executor import Call, Executor
-from qdiff.diagnosis.faults import Variant
-from qdiff.diagnosis.lens import Lens
-from qdiff.diagnosis.plan import Plan
-from qdiff.diagnosis.roundings import HonestRounding
+from qdiff.diagnosis.catalogue.faults import Variant
+from qdiff.diagnosis.catalogue.roundings import HonestRounding
+from qdiff.diagnosis.emulation.emulator import Call, Executor
+from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.statistics.projection import Lens
 from qdiff.graph import Attention, Gate, Node, Norm, Round
 from qdiff.numerics.rounding import HALF
 

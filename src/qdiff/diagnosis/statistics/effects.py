@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.diagnosis.executor import F32, REFERENCE, Call, Executor
-from qdiff.diagnosis.faults import Variant
-from qdiff.diagnosis.lens import Error, Lens
-from qdiff.diagnosis.metric import Metric
-from qdiff.diagnosis.plan import Change, unchanged
-from qdiff.diagnosis.retrace import Replicas
-from qdiff.diagnosis.roundings import PROBES, HonestRounding, eight_bit_floats
+from qdiff.diagnosis.catalogue.faults import Variant
+from qdiff.diagnosis.catalogue.roundings import PROBES, HonestRounding, eight_bit_floats
+from qdiff.diagnosis.emulation.emulator import F32, REFERENCE, Call, Executor
+from qdiff.diagnosis.emulation.forward import Change, unchanged
+from qdiff.diagnosis.statistics.projection import Error, Lens
+from qdiff.diagnosis.statistics.retrace import Replicas
+from qdiff.diagnosis.statistics.whitening import Metric
 from qdiff.errors import QdiffError
 from qdiff.numerics.rules import Numerics
 

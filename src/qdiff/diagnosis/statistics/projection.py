@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.diagnosis.executor import Executor
-from qdiff.diagnosis.plan import Plan
+from qdiff.diagnosis.emulation.emulator import Executor
+from qdiff.diagnosis.emulation.forward import Plan
 from qdiff.files.tensor import Tensor
 from qdiff.graph import MatMul, Node, Norm
 

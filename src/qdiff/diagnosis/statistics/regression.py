@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.faults import Fault, Scene, Variant
+from qdiff.diagnosis.catalogue.faults import Fault, Scene, Variant
 
 SIGNIFICANT = 4.5  # Standard errors. Dozens of hypotheses are tried on each run.
 SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a slope near 1.

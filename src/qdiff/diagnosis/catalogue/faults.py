@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from qdiff.diagnosis import defects, sampler
-from qdiff.diagnosis.executor import Executor
-from qdiff.diagnosis.plan import Change, Plan
+from qdiff.diagnosis.catalogue import defects
+from qdiff.diagnosis.emulation.emulator import Executor
+from qdiff.diagnosis.emulation.forward import Change, Plan
+from qdiff.diagnosis.tokens import sampler
 from qdiff.files.formats import Groups
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Attention, MatMul, Norm, Rope
 from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.rounding import BFLOAT, HALF
-from qdiff.text import readings
+from qdiff.text import readings as prompts
 
 
 @dataclass(frozen=True)

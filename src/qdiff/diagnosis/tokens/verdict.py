@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis import sampler
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.faults import Scene
-from qdiff.diagnosis.lens import Error
+from qdiff.diagnosis.catalogue.faults import Scene
 from qdiff.diagnosis.results import Choice, Diagnosis
-from qdiff.diagnosis.sampler import Picks
-from qdiff.diagnosis.trial import Trial, Trials, Truth
+from qdiff.diagnosis.statistics.effects import Trial, Trials, Truth
+from qdiff.diagnosis.statistics.projection import Error
+from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.tokens import sampler
+from qdiff.diagnosis.tokens.sampler import Picks
 from qdiff.errors import QdiffError
-from qdiff.text import readings
+from qdiff.text import readings as prompts
 from qdiff.text.readings import Remark
 
 NEAR_TIE = 4.0  # Standard deviations of a margin.

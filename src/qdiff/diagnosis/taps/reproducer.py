@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from qdiff.arrays import Array, Floats
-from qdiff.diagnosis.replay import HEAD, Replay
 from qdiff.diagnosis.results import Reproducer
+from qdiff.diagnosis.taps.replay import HEAD, Replay
 from qdiff.families.forward import angle_inputs
 from qdiff.graph import MatMul, Node, Norm, Rope
 from qdiff.runs.containers import write_container

@@ -7,7 +7,7 @@ import numpy as np
 from qdiff.arrays import Array, Floats
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import rope
-from qdiff.diagnosis.plan import remembered
+from qdiff.diagnosis.emulation.forward import remembered
 from qdiff.files.formats import Groups
 from qdiff.graph import Attention, MatMul, Norm, Rope
 from qdiff.numerics.rounding import FloatRounding

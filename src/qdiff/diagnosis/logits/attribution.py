@@ -6,15 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.faults import Scene, Variant, block_decoding
-from qdiff.diagnosis.lens import Error
-from qdiff.diagnosis.observation import Observation
+from qdiff.diagnosis.catalogue.faults import Scene, Variant, block_decoding
+from qdiff.diagnosis.catalogue.roundings import FLOAT32
+from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Hypothesis, Status
-from qdiff.diagnosis.retrace import Trace
-from qdiff.diagnosis.roundings import FLOAT32
-from qdiff.diagnosis.search import OVERWHELMING, Search, Test, dot, row_dots
-from qdiff.diagnosis.spread import (
+from qdiff.diagnosis.statistics.fit import (
     SHOWN_STEADY,
     Ladder,
     Likeness,
@@ -23,6 +19,10 @@ from qdiff.diagnosis.spread import (
     is_settled,
     onset,
 )
+from qdiff.diagnosis.statistics.projection import Error
+from qdiff.diagnosis.statistics.regression import OVERWHELMING, Search, Test, dot, row_dots
+from qdiff.diagnosis.statistics.retrace import Trace
+from qdiff.diagnosis.subject import Case
 
 SUBSTANTIAL = 0.5  # The share of the squared error that a bug must explain if more is left over.
 MOVES = 10.0  # Times float32's error at position 0: the least that a trace may put down to a bug.

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.executor import F32, Call, Executor
-from qdiff.diagnosis.lens import Lens
-from qdiff.diagnosis.plan import Change, Plan, given, unchanged
+from qdiff.diagnosis.emulation.emulator import F32, Call, Executor
+from qdiff.diagnosis.emulation.forward import Change, Plan, given, unchanged
+from qdiff.diagnosis.statistics.projection import Lens
 from qdiff.graph import Attention, Input, Node
 from qdiff.numerics.rules import Numerics
 from qdiff.runs import Run

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.executor import F32, Call
-from qdiff.diagnosis.faults import Fault, Scene, Variant
-from qdiff.diagnosis.plan import Plan
-from qdiff.diagnosis.replay import Replay, stretch
-from qdiff.diagnosis.results import Operation
-from qdiff.diagnosis.roundings import (
+from qdiff.diagnosis.catalogue.faults import Fault, Scene, Variant
+from qdiff.diagnosis.catalogue.roundings import (
     ACTIVATIONS,
     CACHE,
     FLOAT32,
@@ -20,9 +16,13 @@ from qdiff.diagnosis.roundings import (
     ORDER,
     HonestRounding,
 )
-from qdiff.diagnosis.search import Search, correlation, dot, row_dots
-from qdiff.diagnosis.spread import onset
-from qdiff.diagnosis.storage import narrowest_float
+from qdiff.diagnosis.emulation.emulator import F32, Call
+from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.results import Operation
+from qdiff.diagnosis.statistics.fit import onset
+from qdiff.diagnosis.statistics.precision import narrowest_float
+from qdiff.diagnosis.statistics.regression import Search, correlation, dot, row_dots
+from qdiff.diagnosis.taps.replay import Replay, stretch
 from qdiff.graph import Attention, Gate, MatMul, Quantize, Round
 from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 

@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.executor import F32
-from qdiff.diagnosis.plan import Change, Plan, unchanged
+from qdiff.diagnosis.emulation.emulator import F32
+from qdiff.diagnosis.emulation.forward import Change, Plan, unchanged
 from qdiff.files.formats import IQ4_LEVELS
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Attention, MatMul, Node, Op, Quantize, Round

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from qdiff.diagnosis.executor import Call, Executor
-from qdiff.diagnosis.faults import Fault
-from qdiff.diagnosis.roundings import HonestRounding
-from qdiff.diagnosis.trial import Trials
+from qdiff.diagnosis.catalogue.faults import Fault
+from qdiff.diagnosis.catalogue.roundings import HonestRounding
+from qdiff.diagnosis.emulation.emulator import Call, Executor
+from qdiff.diagnosis.statistics.effects import Trials
 from qdiff.runs import Run
 from qdiff.text.readings import Meant
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from qdiff.diagnosis.case import Case
-from qdiff.diagnosis.defects import HALF_MAX
-from qdiff.diagnosis.executor import F32
-from qdiff.diagnosis.faults import overflow
-from qdiff.diagnosis.observation import Observation, broken_rows
-from qdiff.diagnosis.plan import Plan
+from qdiff.diagnosis.catalogue.defects import HALF_MAX
+from qdiff.diagnosis.catalogue.faults import overflow
+from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT
+from qdiff.diagnosis.emulation.emulator import F32
+from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.logits.observation import Observation, broken_rows
 from qdiff.diagnosis.results import Diagnosis
-from qdiff.diagnosis.roundings import EIGHT_BIT
-from qdiff.diagnosis.text import NEAR_TIE, margin_noise
+from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.tokens.verdict import NEAR_TIE, margin_noise
 from qdiff.text.readings import Remark
 
 TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.

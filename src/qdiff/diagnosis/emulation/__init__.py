@@ -1,0 +1,1 @@
+"""Forward passes that can be changed, and the means to run them."""

@@ -1,0 +1,1 @@
+"""The verdict on logits or top log-probabilities."""

@@ -1,0 +1,1 @@
+"""Projection, whitening, regression and fit: how two errors are compared."""

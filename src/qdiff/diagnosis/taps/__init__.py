@@ -1,0 +1,1 @@
+"""The verdict on tapped operations, each replayed on its own input."""

@@ -1,0 +1,1 @@
+"""The verdict on a run that has only tokens or text."""
