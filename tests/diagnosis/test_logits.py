@@ -7,7 +7,8 @@ from support.diagnosis import TOKENS, engine_for, judge_for, log_softmax, run_of
 
 import qdiff
 from qdiff.diagnosis.catalogue.faults import FAULTS
-from qdiff.diagnosis.logits.observation import STRAY, Observation
+from qdiff.diagnosis.logits.observation import Observation
+from qdiff.diagnosis.thresholds import OUTLIER
 from qdiff.making.seeded import SHAPES
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import to_bfloat, to_half
@@ -242,7 +243,7 @@ def test_logits_that_move_with_the_heads_input_are_no_strays(smol):
     cluster = head @ np.linalg.solve(head.T @ head, head[closer])
     noise = head @ np.random.default_rng(0).standard_normal(head.shape[1], np.float32)
     change = noise + cluster / cluster[closer] * 20 * np.median(np.abs(noise))
-    assert change[closer] > STRAY * np.median(np.abs(change))
+    assert change[closer] > OUTLIER * np.median(np.abs(change))
 
     def strays(change):
         run = Run(tokens, right + change / np.float32(change[closer]))

@@ -7,7 +7,7 @@ from support.buggy_engine import Bug
 from support.diagnosis import TOKENS, judge_for, tapped_run_of
 
 import qdiff
-from qdiff.diagnosis.taps.operations import STEP_TOLERANCE
+from qdiff.diagnosis.thresholds import STEP_TOLERANCE
 from qdiff.making.seeded import SHAPES
 from qdiff.numerics.rounding import to_bfloat, to_half
 from qdiff.runs import Run

@@ -12,6 +12,7 @@ from qdiff.comparison.results import Distance, Side
 from qdiff.comparison.trials import Trials
 from qdiff.diagnosis.catalogue.roundings import ACTIVATIONS, HALF_PRECISION, ORDER
 from qdiff.diagnosis.results import PairDiagnosis
+from qdiff.diagnosis.thresholds import FLOAT32_NOISE
 from qdiff.files.model_file import ModelFile
 from qdiff.graph.builder import matmul_plan
 from qdiff.inspection.roundings import matrices, weight_bytes
@@ -21,9 +22,6 @@ from qdiff.numerics.setup import Setup
 from qdiff.runs.distance import Distance, distance
 from qdiff.wording import figure, listed
 
-# An RMS difference, over the logits' own spread. On SmolLM2 a change of order gives about 2e-6,
-# and the mildest rounding, an f16 cache, about 5e-4.
-FLOAT32_NOISE = 3e-5
 NOTABLE_SHARE = 0.1  # A move under this share of the largest is evidence, but not a cause.
 ONLY_ORDER = PairDiagnosis(
     "expected",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qdiff.diagnosis.catalogue.faults import FAULTS
+from qdiff.diagnosis.catalogue.faults import FAULTS, sampling
 from qdiff.diagnosis.catalogue.roundings import HONEST_CAUSES, ORDER, ROUNDINGS
 from qdiff.diagnosis.emulation.emulator import Executor
 from qdiff.diagnosis.logits.observation import Observation, broken_rows, has_rows
@@ -14,11 +14,10 @@ from qdiff.diagnosis.logits.symptoms import check_sampler, judge_broken
 from qdiff.diagnosis.logits.verdict import judge_logits, measure
 from qdiff.diagnosis.pair import judge_pair
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis, Spread
-from qdiff.diagnosis.statistics.effects import Progress, Trials
+from qdiff.diagnosis.statistics.effects import Announce, Trials
 from qdiff.diagnosis.statistics.projection import sample_ids
 from qdiff.diagnosis.subject import Case
 from qdiff.diagnosis.taps.verdict import beside_logits, judge_taps
-from qdiff.diagnosis.tokens import sampler
 from qdiff.diagnosis.tokens.transcript import read_transcript
 from qdiff.diagnosis.tokens.verdict import judge_text
 from qdiff.engine.model import Model
@@ -63,7 +62,7 @@ class Judge:
         threads: int | None = None,
         allow: Iterable[str] | None = None,
         catalogue: Iterable[str] | None = None,
-        progress: Progress | None = None,
+        progress: Announce | None = None,
     ) -> None:
         self.allow = frozenset((*_chosen(allow, HONEST_CAUSES), ORDER))
         self.catalogue = frozenset(_chosen(catalogue, tuple(FAULTS)))
@@ -94,7 +93,7 @@ class Judge:
         remarks = [(readings.CAUSE, self._check_tokens(case))]
         seen = Observation(case) if has_rows(case.run) and not len(broken_rows(case.run)) else None
         if seen:
-            remarks.append((sampler.CAUSE, check_sampler(case, seen)))
+            remarks.append((sampling.cause, check_sampler(case, seen)))
         found = _judge_numbers(case, seen)
         for cause, remark in reversed(remarks):
             found = _with_remark(found, cause, remark) if remark else found

@@ -9,15 +9,14 @@ from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.roundings import ORDER
 from qdiff.diagnosis.emulation.emulator import Executor
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
-from qdiff.diagnosis.statistics.fit import CHAOTIC
+from qdiff.diagnosis.thresholds import CHAOTIC, FLOAT32_NOISE, FORBIDDEN, LARGER_ERROR
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
-from qdiff.text import readings as prompts
+from qdiff.text import readings
 from qdiff.text.prompt import Prompt
 from qdiff.text.readings import Meant
 
 ORDINALS = "first", "second"
-FLOAT32_LEVEL = 1e-4  # An RMS distance that needs no cause but the order of summation.
 
 
 def judge_pair(
@@ -67,12 +66,12 @@ def _causes(
     runs: tuple[Run, Run], sides: tuple[Diagnosis, ...], distance: float | None
 ) -> tuple[str, ...]:
     """A rounding that both runs use only amplifies a difference that has another cause."""
-    if distance is not None and 0 < distance < FLOAT32_LEVEL:
+    if distance is not None and 0 < distance < FLOAT32_NOISE * _spread(runs[0]):
         return (ORDER,)
     ordered = sorted(sides, key=lambda side: -(side.error or 0))
     causes = tuple(dict.fromkeys(c for side in ordered for c in side.causes if c != ORDER))
     errors = [side.error or 0 for side in ordered]
-    if not causes or sides[0].causes != sides[1].causes or errors[0] > 1.5 * errors[1]:
+    if not causes or sides[0].causes != sides[1].causes or errors[0] > LARGER_ERROR * errors[1]:
         return causes or (ORDER,)
     labels = {run.setup.partition("@")[0] if run.setup else None for run in runs}
     fits = [{s.rounding for s in side.spreads if s.fits} for side in sides]
@@ -95,6 +94,11 @@ def _distance(a: Run, b: Run, shared: int) -> float | None:
             with np.errstate(invalid="ignore"):
                 variances.append(np.where(x == y, 0, x - y).var(dtype=np.float64))
     return float(np.sqrt(np.mean(variances))) if variances else None
+
+
+def _spread(run: Run) -> float:
+    values = _row(run, 0)[1]
+    return float(values[values > FORBIDDEN].std())
 
 
 def _row(run: Run, index: int) -> tuple[Integers, Floats]:

@@ -10,7 +10,7 @@ import numpy as np
 from qdiff.arrays import Array
 from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.results import Diagnosis
-from qdiff.diagnosis.tokens.verdict import NEAR_TIE
+from qdiff.diagnosis.thresholds import NEAR_TIE
 from qdiff.engine.model import GREEDY, Model
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile

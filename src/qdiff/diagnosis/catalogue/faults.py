@@ -2,20 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from qdiff.diagnosis.catalogue import defects
 from qdiff.diagnosis.emulation.emulator import Executor
 from qdiff.diagnosis.emulation.forward import Change, Plan
-from qdiff.diagnosis.tokens import sampler
 from qdiff.files.formats import Groups
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Attention, MatMul, Norm, Rope
 from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.rounding import BFLOAT, HALF
-from qdiff.text import readings as prompts
+from qdiff.text import readings
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Scene:
 class Dial:
     """A number that an engine can have wrong by any amount. The search finds the amount."""
 
+    name: str
     true: float
     words: str  # With a place for the number.
     change: Callable[[float, Plan], Plan]
@@ -40,14 +40,15 @@ class Dial:
         value = float(f"{value:.3g}")
         number = f"{value:,.0f}" if value >= 100 else f"{value:g}"
         words = self.words.format("about " * fitted + number)
-        return Variant(words, partial(self.change, value), subtle, self, value)
+        return Variant((self.name, value), words, partial(self.change, value), subtle, self, value)
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One way to have a bug. Variants are the same if their words are."""
+    """One way to have a bug."""
 
-    words: str
+    key: Hashable  # What it changes and by how much. Variants are the same if this is.
+    words: str = field(compare=False)
     change: Change = field(compare=False)
     # It may hide under honest noise, and so is tried even where the error's size is honest.
     subtle: bool = field(default=False, compare=False)
@@ -71,9 +72,9 @@ def fault(cause: str, cure: str) -> Callable[[Callable[[Scene], Iterable[Variant
     return lambda variants: FAULTS.setdefault(cause, Fault(cause, cure, variants))
 
 
-def _attention(words: str, **defect: object) -> Variant:
+def _attention(key: Hashable, words: str, **defect: object) -> Variant:
     function = partial(defects.attention, **defect)  # type: ignore[arg-type]
-    return Variant(words, lambda plan: plan.compute(Attention, function))
+    return Variant(key, words, lambda plan: plan.compute(Attention, function))
 
 
 def _rotations(scene: Scene) -> list[Rotation]:
@@ -86,6 +87,7 @@ def _rotations(scene: Scene) -> list[Rotation]:
 def norm_epsilon(scene: Scene) -> Iterator[Variant]:
     true = scene.model.architecture.epsilon
     dial = Dial(
+        "epsilon",
         true,
         f"an epsilon of {{}} for the file's {true:.3g}",
         lambda value, plan: plan.alter(Norm, lambda op: replace(op, epsilon=value)),
@@ -99,6 +101,7 @@ def norm_epsilon(scene: Scene) -> Iterator[Variant]:
 def rope_base(scene: Scene) -> Iterator[Variant]:
     main, *others = _rotations(scene)
     dial = Dial(
+        "base",
         main.base,
         f"a rotation base of {{}} for the file's {main.base:,.0f}",
         lambda value, plan: plan.rotate(
@@ -110,7 +113,12 @@ def rope_base(scene: Scene) -> Iterator[Variant]:
     yield from (dial.at(main.base * by) for by in (0.1, 10, 0.01, 100, 0.001))
     for base in {rotation.base for rotation in (main, *others)} if others else ():
         words = f"one rotation base of {base:,.0f} for sliding and full layers alike"
-        yield Variant(words, partial(Plan.rotate, alter=partial(replace, base=base)), subtle=True)
+        yield Variant(
+            ("one base", base),
+            words,
+            partial(Plan.rotate, alter=partial(replace, base=base)),
+            subtle=True,
+        )
 
 
 @fault("rope-scaling", "Apply `rope_freqs.weight` and the `rope.scaling` keys, and no other scale.")
@@ -118,15 +126,19 @@ def rope_scaling(scene: Scene) -> Iterator[Variant]:
     main = _rotations(scene)[0]
     if main != Rotation(main.head_size, main.base):
         yield Variant(
+            "unscaled",
             "the file's scaling of rotations ignored",
             lambda plan: plan.rotate(lambda r: Rotation(r.head_size, r.base)),
             subtle=True,
         )
     if main.yarn:
         yield Variant(
-            "linear scaling for YaRN", lambda plan: plan.rotate(partial(replace, yarn=None))
+            "no yarn",
+            "linear scaling for YaRN",
+            lambda plan: plan.rotate(partial(replace, yarn=None)),
         )
     dial = Dial(
+        "stretch",
         1.0,
         "positions scaled by {}",
         lambda value, plan: plan.rotate(lambda r: replace(r, stretch=r.stretch / value)),
@@ -140,7 +152,9 @@ def softmax_precision(scene: Scene) -> Iterator[Variant]:
     for rounding, name in ((BFLOAT, "BF16"), (HALF, "f16")):
         for whole, words in ((False, "softmax's sum kept in"), (True, "softmax in")):
             softmax = partial(defects.narrow_softmax, rounding=rounding, whole=whole)
-            variant = _attention(f"the {words} {name}", softmax=softmax)
+            variant = _attention(
+                ("softmax", rounding, whole), f"the {words} {name}", softmax=softmax
+            )
             yield replace(variant, subtle=not whole, rough=True)
 
 
@@ -151,13 +165,16 @@ def attention_mask(scene: Scene) -> Iterator[Variant]:
             Attention, lambda op: replace(op, window=size) if op.window == true else op
         )
 
-    yield _attention("a mask that shows each query the next token", youngest=-1)
-    yield _attention("a mask that hides each query's own token", youngest=1)
-    yield _attention("no causal mask", youngest=-scene.tokens)
+    yield _attention(("youngest", -1), "a mask that shows each query the next token", youngest=-1)
+    yield _attention(("youngest", 1), "a mask that hides each query's own token", youngest=1)
+    yield _attention(("youngest", None), "no causal mask", youngest=-scene.tokens)
     true = scene.model.architecture.layers[0].window
     if true and true < scene.tokens:
-        yield Variant("the sliding window ignored", partial(window, None), subtle=True)
         yield Variant(
+            ("window", None), "the sliding window ignored", partial(window, None), subtle=True
+        )
+        yield Variant(
+            "windows",
             "a sliding window in every layer",
             lambda plan: plan.alter(Attention, lambda op: replace(op, window=true)),
         )
@@ -166,7 +183,7 @@ def attention_mask(scene: Scene) -> Iterator[Variant]:
     for size in ([true - 1, true + 1] if true else []) + onsets:
         if size > 0 and size != true and min(size, true or size) < scene.tokens:
             words = f"a sliding window of {size} for the file's {true or 'none'}"
-            yield Variant(words, partial(window, size), subtle=bool(true))
+            yield Variant(("window", size), words, partial(window, size), subtle=bool(true))
 
 
 @fault("rope-pairing", "A llama GGUF rotates neighbours; Qwen and Gemma rotate halves.")
@@ -174,11 +191,13 @@ def rope_pairing(scene: Scene) -> Iterator[Variant]:
     true = scene.model.architecture.family.pairing
     wrong = "halves" if true == "neighbours" else "neighbours"
     yield Variant(
+        "pairing",
         f"{wrong} rotated where {true} were meant",
         lambda plan: plan.alter(Rope, lambda op: Rope(op.head_size, wrong)),  # type: ignore[arg-type]
     )
     if true == "neighbours":
         yield Variant(
+            "permuted",
             "neighbours rotated after Q and K were permuted for halves",
             lambda plan: plan.compute(Rope, defects.twice_permuted_rope),
         )
@@ -187,7 +206,7 @@ def rope_pairing(scene: Scene) -> Iterator[Variant]:
 @fault("head-mapping", "Query head h reads key/value head h // (heads / kv_heads).")
 def head_mapping(scene: Scene) -> Iterator[Variant]:
     if any(1 < layer.kv_heads < layer.heads for layer in scene.model.architecture.layers):
-        yield _attention("query heads tiled over key/value heads, not grouped", tiled=True)
+        yield _attention("tiled", "query heads tiled over key/value heads, not grouped", tiled=True)
 
 
 @fault("overflow", "Keep operands, sums and the squares of norms in float32 or BF16.")
@@ -195,6 +214,7 @@ def overflow(scene: Scene) -> Iterator[Variant]:
     for summed, words in ((False, "squares"), (True, "sum of squares")):
         function = partial(defects.overflowing_norm, summed=summed)
         yield Variant(
+            ("overflow", summed),
             f"f16 overflowing in the norms' {words}",
             partial(Plan.compute, kind=Norm, function=function),
         )
@@ -205,10 +225,13 @@ def tokenization(scene: Scene) -> Iterator[Variant]:
     """Tokens that the run shows are checked apart. This is for one that it does not show."""
     bos = scene.model.file.integer("tokenizer.ggml.bos_token_id", -1)
     if 0 <= bos < scene.model.architecture.vocabulary:
-        yield Variant("a BOS fed before the run's tokens", partial(replace, prefix=(bos,)))
+        yield Variant("bos", "a BOS fed before the run's tokens", partial(replace, prefix=(bos,)))
 
 
-@fault(sampler.CAUSE, sampler.CURE)
+@fault(
+    "sampling",
+    "Set the temperature to 0 and the repeat penalty to 1: many engines' defaults are not.",
+)
 def sampling(scene: Scene) -> Iterator[Variant]:
     """The choice of tokens is checked apart. This is for logits that were saved after a sampler."""
 
@@ -219,7 +242,7 @@ def sampling(scene: Scene) -> Iterator[Variant]:
         weight = Tensor.from_floats("cooled", norm.op.weight.floats() / temperature)
         return plan.alter(Norm, lambda op: replace(op, weight=weight) if op == norm.op else op)
 
-    yield Dial(1.0, "logits divided by a temperature of {}", cool).at(0.8)
+    yield Dial("temperature", 1.0, "logits divided by a temperature of {}", cool).at(0.8)
 
 
 NIBBLE_RUNS = {"Q4_0": 16, "Q4_1": 16, "Q5_0": 16, "Q5_1": 16, "IQ4_NL": 16, "IQ4_XS": 16}
@@ -249,6 +272,8 @@ def block_decoding(scene: Scene) -> Iterator[Variant]:
 
     matrices = [node.op for node in scene.model.graph.nodes if isinstance(node.op, MatMul)]
     for name, _ in Counter(op.weights.tensor.format.name for op in matrices).most_common():
-        for words, misreading in _misreadings(name):
+        for index, (words, misreading) in enumerate(_misreadings(name)):
             function = partial(defects.misread_matmul, misread=misreading)
-            yield Variant(f"{name}'s {words}", partial(misread, name, function))
+            yield Variant(
+                ("misread", name, index), f"{name}'s {words}", partial(misread, name, function)
+            )

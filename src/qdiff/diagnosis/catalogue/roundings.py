@@ -85,6 +85,8 @@ def _cache(
 ) -> Plan:
     """A quantized cache. Recent llama.cpp rotates each head first, which evens out its values."""
 
+    cached: set[str] = set()
+
     def stored(name: str, x: Node, rounding: Rounding | None, size: int) -> list[Node]:
         ops: list[Op] = [Round(rounding)] if rounding else []
         if ops and rotated and size >= 64:
@@ -102,10 +104,11 @@ def _cache(
         qs = stored(f"{node.name}~queries", q, queries, size)
         ks = stored(f"{node.name}~keys", k, keys, size)
         vs = stored(f"{node.name}~values", v, values, min(size, 64))
+        cached.update(x.name for x in (*ks[1:], *vs[1:]))
         inputs = qs[-1].name, ks[-1].name, vs[-1].name
         return [*qs[1:], *ks[1:], *vs[1:], replace(node, inputs=inputs)]
 
-    return plan.rewrite(rewrite).compute(
+    return replace(plan.rewrite(rewrite), cached=frozenset(cached)).compute(
         Round, lambda op, _, x: op.rounding.floats(x), lambda op: isinstance(op.rounding, _Levels)
     )
 

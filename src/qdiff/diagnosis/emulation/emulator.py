@@ -104,7 +104,7 @@ class Executor:
         values, count = {}, len(feed.ids)
         for node in plan.graph.nodes:
             if isinstance(node.op, Input):
-                source = node.name.partition("~")[0]
+                source = plan.origin(node.name)
                 if node.name in given:
                     x = given[node.name][feed.start : feed.start + count]
                 elif source in self._rotations:

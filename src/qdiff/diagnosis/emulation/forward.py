@@ -23,6 +23,12 @@ class Plan:
     angles: Angles = Rotation.angles
     functions: Mapping[str, Function] = field(default_factory=dict)  # In place of these nodes.
     prefix: tuple[int, ...] = ()  # Tokens that are fed first, and whose rows are dropped.
+    cached: frozenset[str] = frozenset()  # The nodes that round keys and values for the cache.
+    # The name in the model's own graph of each node that was renamed or copied.
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+    def origin(self, name: str) -> str:
+        return self.origins.get(name, name)
 
     def rewrite(self, rewrite: Callable[[Node], Collection[Node]]) -> "Plan":
         """Put any number of nodes in the place of each."""
@@ -57,19 +63,18 @@ class Plan:
         return replace(self, angles=lambda rotation, *span: self.angles(alter(rotation), *span))
 
     def then(self, ops: Callable[[Node], Collection[Op]]) -> "Plan":
-        """Pass each node's value through more operations. The last one takes its name.
-
-        An input's new name starts with its old one and `~`.
-        """
+        """Pass each node's value through more operations. The last one takes its name."""
+        origins = dict(self.origins)
 
         def chain(node: Node) -> list[Node]:
             nodes = [node]
             for count, op in enumerate(ops(node)):
                 nodes[-1] = replace(nodes[-1], name=f"{node.name}~{len(self.graph.nodes)}.{count}")
+                origins[nodes[-1].name] = self.origin(node.name)
                 nodes.append(Node(node.name, op, (nodes[-1].name,), node.width))
             return nodes
 
-        return self.rewrite(chain)
+        return replace(self.rewrite(chain), origins=origins)
 
     def for_all_tokens(self) -> "Plan":
         """Without the nodes that drop tokens, so that every value has a row for each."""

@@ -11,7 +11,6 @@ from qdiff.diagnosis.catalogue.roundings import FLOAT32
 from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Hypothesis, Status
 from qdiff.diagnosis.statistics.fit import (
-    SHOWN_STEADY,
     Ladder,
     Likeness,
     best_fit,
@@ -20,12 +19,10 @@ from qdiff.diagnosis.statistics.fit import (
     onset,
 )
 from qdiff.diagnosis.statistics.projection import Error
-from qdiff.diagnosis.statistics.regression import OVERWHELMING, Search, Test, dot, row_dots
+from qdiff.diagnosis.statistics.regression import Search, Test, dot, row_dots
 from qdiff.diagnosis.statistics.retrace import Trace
 from qdiff.diagnosis.subject import Case
-
-SUBSTANTIAL = 0.5  # The share of the squared error that a bug must explain if more is left over.
-MOVES = 10.0  # Times float32's error at position 0: the least that a trace may put down to a bug.
+from qdiff.diagnosis.thresholds import CORRELATED_STEADY, OVERWHELMING, SUBSTANTIAL, TRACEABLE
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class Inquiry:
             if not bugs_first:
                 plain = self._honestly((), self.seen.error, rare=True)
             # A 4-bit cache blurs attention, as many bugs do, so a faint sign of one settles little.
-            if not is_settled(plain.likenesses, beyond=SHOWN_STEADY):
+            if not is_settled(plain.likenesses, beyond=CORRELATED_STEADY):
                 faults = self.case.faults
                 if is_settled(plain.likenesses):  # Misread weights are slow, and blur nothing.
                     faults = tuple(fault for fault in faults if fault is not block_decoding)
@@ -97,7 +94,7 @@ class Inquiry:
         is_visible = seen.full is not None and not seen.storage.kind and lens.positions[0] == 0
         if not (is_visible and plain.fit and plain.fit.rounding.traceable):
             return plain
-        floor = MOVES * lens.sizes(plain.likenesses[0].error)[0]
+        floor = TRACEABLE * lens.sizes(plain.likenesses[0].error)[0]
         tests = {
             test.variant: test
             for test in self.tests

@@ -8,15 +8,12 @@ import numpy as np
 from qdiff.arrays import Array, Floats, Integers
 from qdiff.diagnosis.results import Basis
 from qdiff.diagnosis.statistics.precision import Storage, spacing
-from qdiff.diagnosis.statistics.projection import SAMPLE, sample_ids
+from qdiff.diagnosis.statistics.projection import sample_ids
 from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.thresholds import FORBIDDEN, LEAST_LOGPROB, OUTLIER, SAMPLED_IDS, TOP_IDS
 from qdiff.diagnosis.tokens import sampler
 from qdiff.diagnosis.tokens.sampler import Picks
 from qdiff.runs import Run
-
-TOP = 64  # The most entries of a row that are used, where a run has only the best.
-FORBIDDEN = -1e4  # Engines forbid a token with a logit at or below this, often minus infinity.
-STRAY = 15.0  # Times the row's median error. The largest of 10^7 normal errors is about 8 times.
 
 
 def has_rows(run: Run) -> bool:
@@ -40,8 +37,7 @@ def broken_rows(run: Run) -> Integers:
 def _usable(run: Run) -> Array:
     assert run.top_ids is not None
     assert run.top_logprobs is not None
-    # Servers give the logarithm of a float32 probability, which is coarse where that is subnormal.
-    return (run.top_ids >= 0) & (run.top_logprobs > -85)
+    return (run.top_ids >= 0) & (run.top_logprobs > LEAST_LOGPROB)
 
 
 class Observation:
@@ -75,7 +71,7 @@ class Observation:
             assert run.top_ids is not None
             assert run.top_logprobs is not None
             ids, values, usable = run.top_ids, run.top_logprobs, _usable(run)
-        order = np.argsort(np.where(usable, -values, np.inf), axis=1, kind="stable")[:, :TOP]
+        order = np.argsort(np.where(usable, -values, np.inf), axis=1, kind="stable")[:, :TOP_IDS]
         ids, values = np.where(usable, ids, -1), np.where(usable, values, 0)
         return np.take_along_axis(ids, order, 1), np.take_along_axis(values, order, 1)
 
@@ -102,11 +98,11 @@ class Observation:
         found = []
         for index, position in enumerate(self.lens.positions.tolist()):
             ids, values, errors = self._row(index, self.truth.logits)
-            limit = STRAY * max(_median(np.abs(errors)), floors[index])
+            limit = OUTLIER * max(_median(np.abs(errors)), floors[index])
             far = np.flatnonzero(np.abs(errors) > limit)
             largest = np.maximum(np.abs(values[far]), np.abs(self.truth.logits[index][ids[far]]))
             far = far[np.abs(errors[far]) > limit + 4 * spacing(largest, self.storage.kind)]
-            if self.full is not None and 0 < len(far) < SAMPLE:
+            if self.full is not None and 0 < len(far) < SAMPLED_IDS:
                 # Rounding can move a few related tokens this far, but then others move with them.
                 sample = self.error.values[index]
                 implied = self.lens.implied(np.where(np.abs(sample) > limit, 0, sample), ids[far])

@@ -10,11 +10,10 @@ from qdiff.diagnosis.emulation.forward import Plan
 from qdiff.diagnosis.logits.observation import Observation, broken_rows
 from qdiff.diagnosis.results import Diagnosis
 from qdiff.diagnosis.subject import Case
-from qdiff.diagnosis.tokens.verdict import NEAR_TIE, margin_noise
+from qdiff.diagnosis.thresholds import NEAR_TIE, OFFSET_SLACK, TELLING_LENGTH
+from qdiff.diagnosis.tokens.verdict import margin_noise
 from qdiff.text.readings import Remark
 
-TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.
-OFFSET_SLACK = 0.05  # Log-probabilities lose each row's offset, which changes a penalty a little.
 PEAK_TOKENS = 128
 
 

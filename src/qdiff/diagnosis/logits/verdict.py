@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats
+from qdiff.diagnosis.catalogue.faults import sampling
 from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
 from qdiff.diagnosis.logits import wording
 from qdiff.diagnosis.logits.attribution import Account, Inquiry
@@ -13,11 +14,8 @@ from qdiff.diagnosis.results import Diagnosis, Spread
 from qdiff.diagnosis.statistics.fit import Likeness
 from qdiff.diagnosis.statistics.regression import Test
 from qdiff.diagnosis.subject import Case
-from qdiff.diagnosis.tokens import sampler
+from qdiff.diagnosis.thresholds import FEW_OUTLIERS, REPEATED_SHARE, SUSPECT, SUSPECT_SHARE
 from qdiff.diagnosis.tokens.verdict import choices, margin_noise
-
-SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
-SUSPECT_SHARE = 0.25  # The same, for the share of the error that a near miss explains.
 
 
 def measure(case: Case, seen: Observation, account: Account | None = None) -> Diagnosis:
@@ -87,10 +85,10 @@ def _strays(case: Case, seen: Observation, account: Account, found: Diagnosis) -
         f"that of id {strays[0][1]} after position {strays[0][0]}."
     )
     repeats = np.mean([token in case.run.tokens[: at + 1] for at, token in strays[:1000]])
-    if repeats > 0.9 and len(strays) > 2:
+    if repeats > REPEATED_SHARE and len(strays) > 2:
         summary = "The logits of tokens that came earlier were changed, as by a repeat penalty."
-        return replace(found, causes=(sampler.CAUSE,), summary=summary, next_step=sampler.CURE)
-    if not account.fit and len(strays) > seen.lens.counts.sum() / 100:
+        return replace(found, causes=(sampling.cause,), summary=summary, next_step=sampling.cure)
+    if not account.fit and len(strays) > FEW_OUTLIERS * seen.lens.counts.sum():
         return None
     summary = "A few logits are far more wrong than the rest."
     return replace(found, summary=summary, next_step=wording.CHECK_THE_HEAD)

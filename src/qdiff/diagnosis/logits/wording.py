@@ -5,8 +5,9 @@ import numpy as np
 from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Hypothesis
 from qdiff.diagnosis.statistics.fit import Likeness
-from qdiff.diagnosis.statistics.regression import SIGNIFICANT, Test
+from qdiff.diagnosis.statistics.regression import Test
 from qdiff.diagnosis.statistics.retrace import Trace
+from qdiff.diagnosis.thresholds import SIGNIFICANT
 
 TAPS = "Record taps (`qdiff capture --taps`): replaying each operation shows the first bad one."
 IF_IN_DOUBT = (

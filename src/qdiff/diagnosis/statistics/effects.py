@@ -14,12 +14,13 @@ from qdiff.diagnosis.emulation.forward import Change, unchanged
 from qdiff.diagnosis.statistics.projection import Error, Lens
 from qdiff.diagnosis.statistics.retrace import Replicas
 from qdiff.diagnosis.statistics.whitening import Metric
+from qdiff.diagnosis.thresholds import FLOAT32_NOISE
 from qdiff.errors import QdiffError
+from qdiff.numerics.rounding import Q8_0
 from qdiff.numerics.rules import Numerics
 
-Progress = Callable[[str], None]
+Announce = Callable[[str], None]  # Is told what is being done.
 KEPT = 2
-NEGLIGIBLE = 3e-5  # An RMS change of the logits that float32 alone can cause.
 
 
 class Truth:
@@ -51,7 +52,7 @@ class Truth:
 class Trial:
     """What each honest rounding and each bug does to the logits that a lens looks at."""
 
-    def __init__(self, truth: Truth, ids: Integers, progress: Progress) -> None:
+    def __init__(self, truth: Truth, ids: Integers, progress: Announce) -> None:
         self.truth, self.model, self.tokens = truth, truth.model, truth.tokens
         self.lens = Lens(self.model, truth.positions, ids)
         self.baseline = self.lens.select(truth.logits)
@@ -73,13 +74,17 @@ class Trial:
         if variant not in self._errors:
             self._progress(f"Trying {variant.words}")
             error = self._error(F32, self._at_once, variant.change)
-            self._errors[variant] = error if error and self.lens.size(error) > NEGLIGIBLE else None
+            self._errors[variant] = (
+                error if error and self.lens.size(error) > FLOAT32_NOISE else None
+            )
         return self._errors[variant]
 
     def noise_beside(self, variant: Variant) -> Error | None:
         """The error of 8-bit activations in a model with this bug, which can be far noisier."""
         words = f"{variant.words}, with 8-bit activations"
-        both = self.effect(Variant(words, lambda plan: variant.change(eight_bit_floats(plan))))
+        both = self.effect(
+            Variant((variant.key, Q8_0), words, lambda plan: variant.change(eight_bit_floats(plan)))
+        )
         alone = self.effect(variant)
         return both - alone if both and alone else None
 
@@ -113,7 +118,7 @@ class Trial:
 class Trials:
     """Keeps the latest few, since runs that are judged together mostly share their tokens."""
 
-    def __init__(self, model: Executor, progress: Progress) -> None:
+    def __init__(self, model: Executor, progress: Announce) -> None:
         self._model, self._progress = model, progress
         self._truth = lru_cache(KEPT)(self._new_truth)
         self._trial = lru_cache(KEPT)(self._new_trial)

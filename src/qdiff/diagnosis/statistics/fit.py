@@ -18,21 +18,32 @@ from qdiff.diagnosis.statistics.effects import Trial
 from qdiff.diagnosis.statistics.precision import Storage
 from qdiff.diagnosis.statistics.projection import Error
 from qdiff.diagnosis.statistics.regression import correlation
+from qdiff.diagnosis.thresholds import (
+    AMPLE_ROWS,
+    CHAOTIC,
+    CLOSE_RATIO,
+    COMMON_LEAD,
+    CORRELATED,
+    CORRELATED_STEADY,
+    ENOUGH_ROWS,
+    FIRST_ROW_RATIO,
+    FLOAT32_RATIO,
+    GROSS_RATIO,
+    HINT,
+    IN_PLAY,
+    MOST_SLOPE,
+    ONSET_RATIO,
+    RATIO_SLACK,
+    RATIOS,
+    ROW_RATIO,
+    SIZE_PENALTY,
+    SPOILT_RATIO,
+    SPOILT_SHARE,
+    STORED_RATIO,
+    UNROUNDED,
+)
 from qdiff.graph import MatMul, Node
 from qdiff.numerics.rounding import BFLOAT
-
-# An honest run's error over its emulation's: in the median row, and in the worst.
-RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
-CLOSE = 1.4  # The ratio up to which no other rounding need be tried.
-GROSS = 6.0
-FLOAT32_RATIO = 8.0  # Orders of summation differ more than draws of one rounding do.
-# Honest runs correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
-# Bugs do at 0, give or take 0.09.
-SHOWN, SHOWN_STEADY = 0.2, 0.4
-HINT = 0.75  # The share of those that leaves a doubt.
-CHAOTIC = 0.02  # The RMS from which a rounding's error has heavy tails.
-# The rows from which a low correlation counts against a rounding, and from which it proves a bug.
-ENOUGH_ROWS, AMPLE_ROWS = 16, 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +89,9 @@ class Ladder:
                 continue
             honest = self._trial.honest(rounding, self._calls)
             # A rounding may not come into play in these calls.
-            if honest and self._trial.lens.size(honest) > 3 * self._trial.lens.size(found[0].error):
+            if honest and self._trial.lens.size(honest) > IN_PLAY * self._trial.lens.size(
+                found[0].error
+            ):
                 found = self._weigh([*found, self._liken(error, rounding, honest, found[0])])
         return found
 
@@ -89,7 +102,9 @@ class Ladder:
         rounding, rows = like.rounding, len(like.error.values)
         hint = HINT * self._needed(rounding, like.ratio, rows)
         hint /= len(rounding.causes)  # The sign of two roundings at once is faint.
-        if self.is_thin or (like.ratio < CLOSE and (like.correlation > hint or rows < AMPLE_ROWS)):
+        if self.is_thin or (
+            like.ratio < CLOSE_RATIO and (like.correlation > hint or rows < AMPLE_ROWS)
+        ):
             return True
         # Sums in f16 share their error only if they are taken in the same order.
         return self._sums_in_half(rounding) and not self._lacks_half_logits(rounding)
@@ -106,7 +121,7 @@ class Ladder:
         honest = self._trial.honest(FLOAT32, self._calls)
         assert honest is not None
         rows, size = self._rows(error, honest)
-        ratio, limit = float(np.median(rows)), 1.3 if self.stored_as else FLOAT32_RATIO
+        ratio, limit = float(np.median(rows)), STORED_RATIO if self.stored_as else FLOAT32_RATIO
         fits = bool(ratio < limit and rows.max() < limit * ROW_RATIO / 2)
         alike = correlation(error.white, honest.white)
         return Likeness(FLOAT32, honest, size, ratio, alike, fits, fits, fits)
@@ -116,27 +131,26 @@ class Ladder:
     ) -> Likeness:
         rows, size = self._rows(error, honest)
         ratio = float(np.median(rows))
-        slack = 1 + 1.5 / math.sqrt(len(rows))  # A few rows are a few draws, and so vary more.
-        # A row as right as float32 makes it was not rounded. Many bugs spare position 0.
-        spared = bool(((self._rows(error, float32.error)[0] < 4) & (rows < 0.1)).any())
+        slack = 1 + RATIO_SLACK / math.sqrt(len(rows))
+        is_close = self._rows(error, float32.error)[0] < UNROUNDED[0]
+        spared = bool((is_close & (rows < UNROUNDED[1])).any())
         alike = correlation(self._trial.even(error), self._trial.even(honest))
         needed = self._needed(rounding, ratio, len(rows)) * (1 + spared)
-        # No more of the run's error can come from a rounding than that rounding gives.
-        shown = alike > needed and alike * ratio < 1.5 * slack
+        shown = alike > needed and alike * ratio < MOST_SLOPE * slack
 
         typical = RATIOS[0] / slack < ratio < RATIOS[1] * slack and (shown or not spared)
         worst = self._excess(rows, honest, size) / (ROW_RATIO * slack)
         outliers = int((worst > 1).sum())
-        # Under 8-bit rounding one large activation can wipe out its block, and so spoil a row.
-        spoilt = size > CHAOTIC and outliers <= 1 + len(rows) // 100 and bool(worst.max() < 3)
+        are_few = outliers <= 1 + SPOILT_SHARE * len(rows)
+        spoilt = size > CHAOTIC and are_few and bool(worst.max() < SPOILT_RATIO)
         sized, nearly = typical and not outliers, typical and shown and spoilt
         return Likeness(rounding, honest, size, ratio, alike, sized, shown, nearly=nearly)
 
     def _needed(self, rounding: HonestRounding, ratio: float, rows: int) -> float:
         """The correlation that shows a rounding. An engine's other roundings dilute it."""
-        least = SHOWN * math.sqrt(max(1, 4 / rows))
+        least = CORRELATED * math.sqrt(max(1, 4 / rows))
         if rounding.steady or self._lacks_half_logits(rounding):
-            return max(least, SHOWN_STEADY / max(ratio, 1))
+            return max(least, CORRELATED_STEADY / max(ratio, 1))
         return least
 
     def _sums_in_half(self, rounding: HonestRounding) -> bool:
@@ -153,7 +167,8 @@ class Ladder:
         """One draw of a row can be small by luck, and position 0 can magnify noise twentyfold."""
         sizes = self._trial.lens.sizes(honest + self._storage)
         excess = rows * np.minimum(sizes / np.median(sizes), 1)
-        excess[0] /= 5 if self._trial.lens.positions[0] == 0 and size > CHAOTIC else 1
+        if self._trial.lens.positions[0] == 0 and size > CHAOTIC:
+            excess[0] /= FIRST_ROW_RATIO
         return excess
 
     def _weigh(self, found: list[Likeness]) -> list[Likeness]:
@@ -179,13 +194,13 @@ def _is_half_sum(node: Node) -> bool:
 
 def is_gross(likenesses: Iterable[Likeness]) -> bool:
     """Whether the error is so far past the common roundings that only a cache's could be it."""
-    return all(like.ratio > GROSS for like in likenesses if like.rounding.common)
+    return all(like.ratio > GROSS_RATIO for like in likenesses if like.rounding.common)
 
 
 def is_settled(likenesses: Iterable[Likeness], beyond: float = -math.inf) -> bool:
     """Whether a rounding fits closely, and correlates by more than `beyond`."""
     return any(
-        like.fits and like.shown and like.ratio < CLOSE and like.correlation > beyond
+        like.fits and like.shown and like.ratio < CLOSE_RATIO and like.correlation > beyond
         for like in likenesses
     )
 
@@ -196,8 +211,8 @@ def best_fit(likenesses: Iterable[Likeness]) -> Likeness | None:
     def merit(like: Likeness) -> float:
         if like.rounding is FLOAT32:
             return math.inf
-        bonus = like.rounding.common * 0.5 / math.sqrt(len(like.error.values))
-        return like.correlation + bonus - 0.3 * abs(math.log(like.ratio))
+        bonus = like.rounding.common * COMMON_LEAD / math.sqrt(len(like.error.values))
+        return like.correlation + bonus - SIZE_PENALTY * abs(math.log(like.ratio))
 
     return max((like for like in likenesses if like.fits), key=merit, default=None)
 
@@ -208,4 +223,4 @@ def onset(errors: Floats) -> int | None:
         return None
     with np.errstate(all="ignore"):
         jumps = np.nan_to_num(errors[2:] / np.maximum.accumulate(errors)[1:-1])
-    return int(jumps.argmax()) + 2 if jumps.max() > 2 else None
+    return int(jumps.argmax()) + 2 if jumps.max() > ONSET_RATIO else None

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Floats
+from qdiff.diagnosis.thresholds import LEAST_TIES, TIE_RATIOS
 from qdiff.numerics.rounding import BFLOAT, HALF, FloatRounding
 
 MANTISSAS = {BFLOAT: 8, HALF: 11, None: 24}
-LEAST_TIES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,8 @@ class Storage:
         # Log-probabilities that were made from narrow logits still have those logits' ties.
         ties = _ties(values)
         for kind in (BFLOAT, HALF):
-            if ties >= LEAST_TIES and 0.6 < ties / max(_ties(kind.floats(logits)), 1) < 1.6:
+            ratio = ties / max(_ties(kind.floats(logits)), 1)
+            if ties >= LEAST_TIES and TIE_RATIOS[0] < ratio < TIE_RATIOS[1]:
                 return cls(kind, spacing(logits, kind))
         return cls(None, spacing(values, None))
 

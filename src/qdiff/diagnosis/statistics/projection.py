@@ -8,12 +8,9 @@ import numpy as np
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.emulation.emulator import Executor
 from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.thresholds import RIDGE, SAMPLED_IDS
 from qdiff.files.tensor import Tensor
 from qdiff.graph import MatMul, Node, Norm
-
-# A row of logits is a linear image of one hidden vector, so a sample tells as much as all of it.
-SAMPLE = 1024
-RIDGE = 0.1  # Of the median variance: no direction is stretched much more than a typical one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +49,12 @@ class Lens:
     def narrow(self, plan: Plan) -> Plan:
         """The plan with a head that computes only the ids in view."""
 
+        graph, name, head = plan.graph, "logits", {"logits"}
+        while not isinstance(graph.named[name].op, MatMul):  # The product's result may be rounded.
+            head.add(name := graph.named[name].inputs[0])
+
         def cut(node: Node) -> list[Node]:
-            if node.name.partition("~")[0] != "logits":
+            if node.name not in head:
                 return [node]
             op = node.op
             if isinstance(op, MatMul):
@@ -125,5 +126,5 @@ class Lens:
 
 def sample_ids(usable: Integers) -> Integers:
     """One row of ids, the same for every run that has the same `usable` ones."""
-    chosen = np.random.default_rng(0).permutation(usable)[:SAMPLE]
+    chosen = np.random.default_rng(0).permutation(usable)[:SAMPLED_IDS]
     return np.sort(chosen)[None]

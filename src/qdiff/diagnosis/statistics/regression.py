@@ -11,15 +11,19 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.diagnosis.catalogue.faults import Fault, Scene, Variant
+from qdiff.diagnosis.thresholds import (
+    EXCLUDED,
+    FEW_ROWS,
+    INFLATION,
+    LEAST_SHARE,
+    OVERWHELMING,
+    SETTLED_SLOPE,
+    SIGNIFICANT,
+    SLOPES,
+    STEP_GAIN,
+)
 
-SIGNIFICANT = 4.5  # Standard errors. Dozens of hypotheses are tried on each run.
-SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a slope near 1.
-OVERWHELMING = 0.9  # A share of the squared error that only the right bug explains.
-# The numbers of a row are not quite independent, nor are rows, which share their keys and values.
-INFLATION = 2.0
-# In so few rows, much of the noise can be one attention score's, which lies along many a bug.
-FEW_ROWS = 8
-REFINEMENTS = 7
+REFINEMENTS = 7  # Each costs a forward pass.
 
 
 def dot(a: Floats, b: Floats) -> float:
@@ -54,11 +58,15 @@ class Test:
     @property
     def overwhelms(self) -> bool:
         needed = OVERWHELMING / 2 if self.variant.rough else OVERWHELMING
-        return self.matches and self.explained > 0.2 and max(self.explained, self.typical) > needed
+        return (
+            self.matches
+            and self.explained > LEAST_SHARE
+            and max(self.explained, self.typical) > needed
+        )
 
     @property
     def excluded(self) -> bool:
-        return abs(self.slope - 1) > max(3 * self.uncertainty, 0.3)
+        return abs(self.slope - 1) > max(EXCLUDED[0] * self.uncertainty, EXCLUDED[1])
 
 
 class Search:
@@ -141,13 +149,13 @@ class Search:
         """The most that a multiple of a direction explains, where that is clear."""
         clear = (test for test in self._of(fault) if test.significant and test.slope != 0.5)
         share = max((t.explained * t.slope**2 / (2 * t.slope - 1) for t in clear), default=0.0)
-        return share if share > 0.2 else 0.0
+        return share if share > LEAST_SHARE else 0.0
 
     def _is_settled(self, fault: Fault) -> bool:
         """Whether a variant is right, as nearly as the noise can tell."""
         return any(
             test.matches
-            and abs(test.slope - 1) < max(2 * test.uncertainty, 0.003)
+            and abs(test.slope - 1) < max(2 * test.uncertainty, SETTLED_SLOPE)
             and test.explained > (1 - 1e-6 if test.variant.dial else OVERWHELMING)
             for test in self._of(fault)[:1]
         )
@@ -176,10 +184,13 @@ class Search:
             share = dot(misses[best], line) / (dot(line, line) or 1.0)
             steps.append((share * dot(misses[best], line), best + share * (other - best)))
         gain, at = max(steps)
-        # The step must gain three standard errors, of the noise that it leaves.
+        # The step must gain more than the noise that it leaves could.
         nearest = points[place(tests[0].variant.value)]
-        noise = 9 * tests[0].uncertainty ** 2 * dot(nearest, nearest) * (1 - gain / (left or 1.0))
-        if gain < max(noise, 0.01 * left) or abs(at - best) > (5 if dial.logarithmic else 1):
+        noise = (STEP_GAIN[0] * tests[0].uncertainty) ** 2 * dot(nearest, nearest)
+        noise *= 1 - gain / (left or 1.0)
+        if gain < max(noise, STEP_GAIN[1] * left) or abs(at - best) > (
+            5 if dial.logarithmic else 1
+        ):
             return None
         variant = dial.at(max(value(at), 0.0), fitted=True)
         is_tried = variant in self._tests or any(t.variant.value == variant.value for t in tests)

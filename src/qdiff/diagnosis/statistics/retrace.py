@@ -20,13 +20,12 @@ from qdiff.diagnosis.catalogue.roundings import HonestRounding
 from qdiff.diagnosis.emulation.emulator import Call, Executor
 from qdiff.diagnosis.emulation.forward import Plan
 from qdiff.diagnosis.statistics.projection import Lens
+from qdiff.diagnosis.thresholds import PERTURBATIONS, SAME_PATH
 from qdiff.graph import Attention, Gate, Node, Norm, Round
 from qdiff.numerics.rounding import HALF
 
 REPLICAS, DRAWS = 64, 4  # In one pass, and the most passes for a rounding and a bug.
-# The largest relative change of a value, from the first replica to the last.
-SHAKES = np.geomspace(1.5e-7, 1e-6, REPLICAS, dtype=np.float32)[:, None]
-SAME = 1e-3  # Of the rounding's error. Rows whose paths part differ by a tenth of it or more.
+SHAKES = np.geomspace(*PERTURBATIONS, REPLICAS, dtype=np.float32)[:, None]
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Replicas:
         bugs: Sequence[Variant],
     ) -> Trace | None:
         """`row` came from `call`, and is `noise` from the truth. Honest paths are tried first."""
-        tolerance = SAME * noise
+        tolerance = SAME_PATH * noise
 
         def distance(rounding: HonestRounding, bug: Variant | None, draw: int) -> float:
             return float((self._draw(rounding, call, bug, draw) - row).std(1).min())
@@ -90,8 +89,14 @@ class Replicas:
 
 def _shaken(plan: Plan, random: np.random.Generator) -> Plan:
     """Each token sees only itself, as if it were the first, and has its own float32 errors."""
-    values = {node.inputs[2] for node in plan.graph.nodes if isinstance(node.op, Attention)}
-    values = {name.partition("~")[0] for name in values}
+    named = plan.graph.named
+
+    def unrounded(name: str) -> str:
+        return unrounded(named[name].inputs[0]) if isinstance(named[name].op, Round) else name
+
+    values = {
+        unrounded(node.inputs[2]) for node in named.values() if isinstance(node.op, Attention)
+    }
 
     # Not attention's output: from an f16 cache it has exact ties, which engines all break alike.
     def is_shaken(node: Node) -> bool:

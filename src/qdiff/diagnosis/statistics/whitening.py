@@ -10,11 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from qdiff.arrays import Floats
+from qdiff.diagnosis.thresholds import (
+    COMMON_VARIANCE,
+    LEAST_ROW_NOISE,
+    LOGITS_VARIANCE,
+    ROW_VARIANCE,
+)
 
-# The variances at which a direction keeps half of its own. A typical direction of the whole run
-# has 1, and each of a row's draws has 1 in all.
-COMMON, IN_ROW, OWN_LOGITS = 2.0, 0.3, 0.1
-MOST_SAMPLES = 512
+MOST_SAMPLES = 512  # Bounds the cost of the decomposition.
 
 
 class Shrinking:
@@ -41,12 +44,14 @@ class Metric:
         if shared_axes:
             samples = np.vstack([*draws, logits])
             samples = samples[:: len(samples) // MOST_SAMPLES + 1]
-            self._steps.append((Shrinking(samples, COMMON * len(samples) / logits.shape[1]), False))
+            self._steps.append(
+                (Shrinking(samples, COMMON_VARIANCE * len(samples) / logits.shape[1]), False)
+            )
         if logits.shape[1] > 2 * len(draws):
-            self._steps.append((Shrinking(self(logits)[:, None], OWN_LOGITS), True))
-            self._steps.append((Shrinking(np.stack(list(map(self, draws)), 1), IN_ROW), True))
+            self._steps.append((Shrinking(self(logits)[:, None], LOGITS_VARIANCE), True))
+            self._steps.append((Shrinking(np.stack(list(map(self, draws)), 1), ROW_VARIANCE), True))
         sizes = np.sqrt(np.mean([np.square(self(draw)).mean(1) for draw in draws], axis=0))
-        self._noise = np.maximum(sizes / (np.median(sizes) or 1), 0.5)[:, None]
+        self._noise = np.maximum(sizes / (np.median(sizes) or 1), LEAST_ROW_NOISE)[:, None]
 
     def __call__(self, x: Floats) -> Floats:
         for shrink, by_row in self._steps:

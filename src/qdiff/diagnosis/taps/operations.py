@@ -23,16 +23,24 @@ from qdiff.diagnosis.statistics.fit import onset
 from qdiff.diagnosis.statistics.precision import narrowest_float
 from qdiff.diagnosis.statistics.regression import Search, correlation, dot, row_dots
 from qdiff.diagnosis.taps.replay import Replay, stretch
+from qdiff.diagnosis.thresholds import (
+    ATTENTION_SLACK,
+    BETTER_FIT,
+    DEPENDENT_NUMBERS,
+    HALF_SUM_SLACK,
+    NARROW_SLACK,
+    ORDER_SLACK,
+    RATIOS,
+    RESEMBLANCE,
+    STANDS_OUT,
+    STEP_TOLERANCE,
+    SUM_TOLERANCE,
+)
 from qdiff.graph import Attention, Gate, MatMul, Quantize, Round
 from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 
-# Relative errors that float32 gives: in a few steps, and in a long sum taken in any order.
-STEP_TOLERANCE, SUM_TOLERANCE = 2e-6, 1e-5
 LAST_BIT = 2.0**-23
 PRECISIONS = {HALF: 2.0**-12, BFLOAT: 2.0**-9}  # The typical relative error of a rounding.
-# Narrow floats round each step inside an operation too: above all, attention's scores.
-NARROW_SLACK, ATTENTION_SLACK = 4.0, 16.0
-RESEMBLANCE = 0.3  # The correlation with a rounding that shows it, though the bits differ.
 
 
 def rms(x: Floats) -> float:
@@ -63,7 +71,9 @@ class Examination:
         self.largest = dict.fromkeys(self.own, 0.0)  # Of the common roundings' effects.
 
         order = replay.effects(FLOAT32.numerics, FLOAT32.change, self.own)
-        self._tolerances = {tap: max(self._floor(tap), 8 * rms(order[tap])) for tap in self.own}
+        self._tolerances = {
+            tap: max(self._floor(tap), ORDER_SLACK * rms(order[tap])) for tap in self.own
+        }
         for tap, size in self.sizes.items():
             if size <= self._tolerances[tap]:
                 self.fits[tap] = Fit("float32", (ORDER,), size, matched=True)
@@ -96,8 +106,7 @@ class Examination:
                 effects[variant] = self._effect(tap, variant)
             return effects[variant]
 
-        # The numbers of a row of attention come from a few scores, and are far from independent.
-        search = Search(error, direction, error.shape[1] / 16)
+        search = Search(error, direction, error.shape[1] / DEPENDENT_NUMBERS)
         scene = Scene(self.replay.model, len(self.replay.run.tokens), onset(self.row_errors(tap)))
         (search.try_all if thorough else search.try_subtle)(faults, scene)
         return search
@@ -114,7 +123,7 @@ class Examination:
     def stands_out(self, tap: str) -> bool:
         """Whether an error, however small, is far more than this operation has in other layers."""
         others = [self.sizes[other] for other in self.siblings(tap)]
-        return bool(others) and self.sizes[tap] > 3 * max(np.median(others), LAST_BIT / 2)
+        return bool(others) and self.sizes[tap] > STANDS_OUT * max(np.median(others), LAST_BIT / 2)
 
     def _effect(self, tap: str, variant: Variant) -> Floats | None:
         if variant.change(self.replay.plan).prefix:
@@ -148,8 +157,11 @@ class Examination:
             self.nearest[tap] = min(self.nearest[tap], left)
             self.largest[tap] = max(self.largest[tap], size * rounding.common)
             matched = left <= self._tolerances[tap]
-            alike = 1 / 3 < self.sizes[tap] / size < 2 and correlation(own, effect) > RESEMBLANCE
-            if (matched or alike) and (tap not in self.fits or left < 0.9 * self.fits[tap].left):
+            is_sized = RATIOS[0] < self.sizes[tap] / size < RATIOS[1]
+            alike = is_sized and correlation(own, effect) > RESEMBLANCE
+            if (matched or alike) and (
+                tap not in self.fits or left < BETTER_FIT * self.fits[tap].left
+            ):
                 words, causes = _describe(plan, tap, self.replay.given) or (
                     rounding.name,
                     rounding.causes,
@@ -173,7 +185,7 @@ class Examination:
         ops = [node.op for node in self.replay.nodes(tap)]
         terms = max((op.weights.columns for op in ops if isinstance(op, MatMul)), default=0)
         is_half = narrowest_float(self.replay.observed[tap]) == HALF
-        return 1.5 * PRECISIONS[HALF] * math.sqrt(terms) * is_half
+        return HALF_SUM_SLACK * PRECISIONS[HALF] * math.sqrt(terms) * is_half
 
     def _may_be(self, narrow: FloatRounding, tap: str) -> bool:
         observed = self.replay.observed
@@ -194,7 +206,7 @@ class Examination:
         """Over several layers one flipped rounding grows into a fresh draw of the noise."""
         for tap, size in self.sizes.items():
             is_long = self.replay.attentions(tap) > 1
-            if tap not in self.fits and is_long and size <= 2 * self.largest[tap]:
+            if tap not in self.fits and is_long and size <= RATIOS[1] * self.largest[tap]:
                 self.fits[tap] = Fit("a mixture, over several layers", (), self.nearest[tap])
 
 
@@ -210,7 +222,7 @@ def _describe(plan: Plan, tap: str, taps: Iterable[str]) -> tuple[str, tuple[str
     found: dict[str, str] = {}
     for node in stretch(plan, tap, set(taps))[0]:
         match op := node.op:
-            case Round(BlockRounding(name=name)) if "~keys" in node.name or "~values" in node.name:
+            case Round(BlockRounding(name=name)) if node.name in plan.cached:
                 found[f"a {name} cache"] = CACHE
             case Quantize(rounding) | Round(BlockRounding() as rounding):
                 found[f"{rounding.name} activations"] = ACTIVATIONS

@@ -14,10 +14,9 @@ from qdiff.diagnosis.subject import Case
 from qdiff.diagnosis.taps.operations import Examination, split_tap
 from qdiff.diagnosis.taps.replay import HEAD, Replay
 from qdiff.diagnosis.taps.reproducer import cut_reproducer
+from qdiff.diagnosis.thresholds import OPERATION_SHARE, STANDS_OUT, TIGHT
 from qdiff.graph import MatMul
 
-EXPLAINS = 0.6  # The share of an operation's squared error for which a bug is named.
-TIGHT = 1e-2  # An unexplained error below which taps say more than the logits' statistics.
 SAVE = "`--reproducer FILE` saves the operation with its inputs."
 
 
@@ -67,7 +66,7 @@ def _hidden_bug(case: Case, exam: Examination) -> dict[str, Test]:
 
 
 def _named(test: Test | None) -> Test | None:
-    return test if test and test.explained > EXPLAINS else None
+    return test if test and test.explained > OPERATION_SHARE else None
 
 
 def _failing(
@@ -102,7 +101,7 @@ def _failing(
 
     found = found.doubting(f"A tap that was saved wrongly: {tap} must be in the GGUF's own order.")
     has_product = any(isinstance(node.op, MatMul) for node in replay.nodes(tap))
-    if has_product and failures == places > 1 and first.own < 3 * exam.largest[tap]:
+    if has_product and failures == places > 1 and first.own < STANDS_OUT * exam.largest[tap]:
         summary = f"Every {first.op} has an error of a rounding's size, but of no known rounding."
         cure = f"Run the engine in floats, if it can. {SAVE}"
         return replace(found, verdict="inconclusive", summary=summary, next_step=cure)

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Array, Floats, Integers
+from qdiff.diagnosis.thresholds import SAMPLED_RANK
 
-CAUSE = "sampling"
-CURE = "Set the temperature to 0 and the repeat penalty to 1: many engines' defaults are not."
 PENALTIES = (1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
 PENALTY_WINDOWS = (64, None)  # The tokens that llama.cpp and transformers look back on.
 TEMPERATURES = tuple(np.round(np.arange(0.1, 1.55, 0.1), 1).tolist())
-# Samplers cut off the tail, usually after 40 or 50 tokens. A text with a rarer one was given.
-SAMPLED_RANK = 64
 
 
 @dataclass(frozen=True, eq=False)

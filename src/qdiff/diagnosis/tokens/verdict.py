@@ -6,19 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Scene
+from qdiff.diagnosis.catalogue.faults import Scene, sampling
 from qdiff.diagnosis.results import Choice, Diagnosis
 from qdiff.diagnosis.statistics.effects import Trial, Trials, Truth
 from qdiff.diagnosis.statistics.projection import Error
 from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.thresholds import GARBLED, LEAST_TEMPERATURE, NEAR_TIE, SAMPLED_RANK, TEXT_GAIN
 from qdiff.diagnosis.tokens import sampler
 from qdiff.diagnosis.tokens.sampler import Picks
 from qdiff.errors import QdiffError
-from qdiff.text import readings as prompts
+from qdiff.text import readings
 from qdiff.text.readings import Remark
 
-NEAR_TIE = 4.0  # Standard deviations of a margin.
-GARBLED = 0.2  # The share of tokens too rare for any sampler, from which a text is garbage.
 MORE = (
     "Record the top log-probabilities (`qdiff capture server`) or the logits. They show far "
     "smaller bugs than a text can."
@@ -126,7 +125,7 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
         )
     if misses > 1 and (penalty := picks.penalty(slack)):
         summary = f"The text is greedy under a repeat penalty of about {penalty}."
-        return bug(sampler.CAUSE, summary, sampler.CURE)
+        return bug(sampling.cause, summary, sampling.cure)
 
     fitting = []
     for fault in case.faults:
@@ -136,14 +135,14 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
                 if (left <= slack).all():
                     fitting.append((left.sum(), fault, variant))
     fitting.sort(key=lambda fit: fit[0])
-    if fitting and misses > 1 and fitting[0][0] < deficits.sum() / 4:
+    if fitting and misses > 1 and fitting[0][0] < deficits.sum() / TEXT_GAIN:
         _, fault, variant = fitting[0]
         return bug(fault.cause, f"The text is greedy with {variant.words}.", fault.cure)
-    if misses > 2 and temperature and temperature >= 0.6:
+    if misses > 2 and temperature and temperature >= LEAST_TEMPERATURE:
         summary = f"The text is not greedy: it looks sampled at a temperature near {temperature}."
         doubt = "A bug that leaves the text fluent, a 4-bit cache or another prompt."
-        return replace(bug(sampler.CAUSE, summary, sampler.CURE), not_ruled_out=(doubt,))
-    if misses > 2 and (picks.ranks() >= sampler.SAMPLED_RANK).mean() > GARBLED:
+        return replace(bug(sampling.cause, summary, sampling.cure), not_ruled_out=(doubt,))
+    if misses > 2 and (picks.ranks() >= SAMPLED_RANK).mean() > GARBLED:
         summary = "The text is far from anything that this model writes after this prompt."
         return replace(
             found, verdict="bug", summary=summary, not_ruled_out=("Another model or prompt.",)

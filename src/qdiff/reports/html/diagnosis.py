@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from qdiff.diagnosis.results import Choice, Diagnosis, Operation
-from qdiff.diagnosis.tokens.verdict import NEAR_TIE
+from qdiff.diagnosis.thresholds import NEAR_TIE
 from qdiff.files.model_file import ModelFile
 from qdiff.reports.html import findings
 from qdiff.reports.html.page import Content, facts, page, section, table, tag

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
-from qdiff.diagnosis.tokens.verdict import NEAR_TIE
+from qdiff.diagnosis.thresholds import NEAR_TIE
 from qdiff.reports.html.page import Content, tag
 from qdiff.reports.html.plot import SERIES, Axis, Plot
 

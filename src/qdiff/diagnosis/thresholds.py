@@ -1,0 +1,125 @@
+"""Every number that a verdict depends on, with the reason for its value.
+
+Errors of logits are RMS. Figures are from SmolLM2-135M, whose logits have a spread of about 3.
+"""
+
+# Float32
+
+# An error over the logits' own spread. Another order of summation gives about 2e-6, and the
+# mildest rounding, an f16 cache, about 5e-4.
+FLOAT32_NOISE = 3e-5
+# A run's error over that of emulated float32. Orders of summation differ more than draws of one
+# rounding do. Logits kept in 16 bits have an error of a known size, and so a closer limit.
+FLOAT32_RATIO, STORED_RATIO = 8.0, 1.3
+# A rounding comes into play in a run's calls if its error is this many times float32's.
+IN_PLAY = 3.0
+
+# Reading a run's rows
+
+# A row of logits is a linear image of one hidden vector, so a sample tells as much as all of it.
+SAMPLED_IDS = 1024
+TOP_IDS = 64  # The most entries of a row that are used, where a run has only the best.
+FORBIDDEN = -1e4  # Engines forbid a token with a logit at or below this, often minus infinity.
+# Servers give the logarithm of a float32 probability, which is coarse where that is subnormal.
+LEAST_LOGPROB = -85.0
+# Log-probabilities came from 16-bit logits if they have about as many ties as those would.
+LEAST_TIES, TIE_RATIOS = 8, (0.6, 1.6)
+# A logit is an outlier at this many times its row's median error. The largest of 10^7 normal
+# errors is about 8 times.
+OUTLIER = 15.0
+# Outliers come from a repeat penalty if this share are tokens that came earlier. If more than the
+# second share of all logits are outliers, they are no longer a few.
+REPEATED_SHARE, FEW_OUTLIERS = 0.9, 0.01
+
+# Whitening
+
+RIDGE = 0.1  # Of the median variance: no direction is stretched much more than a typical one.
+# The variances at which a direction of noise keeps half of its own: one that all rows share (a
+# typical one has 1), one of a single row (a draw has 1 in all), and the row's own logits.
+COMMON_VARIANCE, ROW_VARIANCE, LOGITS_VARIANCE = 2.0, 0.3, 0.1
+LEAST_ROW_NOISE = 0.5  # Of the median row's. A few draws can make a row look quiet by luck.
+
+# The fit of a rounding
+
+# A run's error over that of the emulation of its rounding: in the median row, and in the worst.
+RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
+RATIO_SLACK = 1.5  # Over the root of the rows: a few rows are a few draws, and so vary more.
+CLOSE_RATIO = 1.4  # The ratio up to which no other rounding need be tried.
+GROSS_RATIO = 6.0  # From this many times every common rounding's error, only a cache's is left.
+# Correct engines correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
+# Bugs do at 0, give or take 0.09.
+CORRELATED, CORRELATED_STEADY = 0.2, 0.4
+HINT = 0.75  # The share of those correlations that leaves a doubt.
+# Correlation times ratio: no more of an error can come from a rounding than that rounding gives.
+MOST_SLOPE = 1.5
+# A row was not rounded if its error is under this many times float32's, and this share of the
+# rounding's. Many bugs spare position 0.
+UNROUNDED = 4.0, 0.1
+CHAOTIC = 0.02  # The error from which a rounding's has heavy tails.
+# Under such a rounding one large activation can wipe out its block, and so spoil a row: one in a
+# hundred, by up to three times `ROW_RATIO`. Position 0 can magnify noise five times more.
+SPOILT_SHARE, SPOILT_RATIO, FIRST_ROW_RATIO = 0.01, 3.0, 5.0
+# The rows from which a low correlation counts against a rounding, and from which it proves a bug.
+ENOUGH_ROWS, AMPLE_ROWS = 16, 40
+# Among roundings that fit, the correlation decides, less this much for a factor of e in size. A
+# common one has a lead, over the root of the rows, which is about a correlation's own error.
+SIZE_PENALTY, COMMON_LEAD = 0.3, 0.5
+ONSET_RATIO = 2.0  # A row's error over the largest before it, from which it is a step.
+
+# The regression on a fault
+
+SIGNIFICANT = 4.5  # Standard errors. Dozens of hypotheses are tried on each run.
+SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
+SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a slope near 1.
+# A fault is ruled out if its slope is this many standard errors from 1, and this far.
+EXCLUDED = 3.0, 0.3
+# Shares of the squared error that a fault explains: one that only the right fault reaches; one
+# that it must reach if more than a rounding is left; that of a near miss; the least that counts.
+OVERWHELMING, SUBSTANTIAL, SUSPECT_SHARE, LEAST_SHARE = 0.9, 0.5, 0.25, 0.2
+# The numbers of a row are not quite independent, nor are rows, which share their keys and values.
+INFLATION = 2.0
+# In so few rows, much of the noise can be one attention score's, which lies along many a bug.
+FEW_ROWS = 8
+# A parameter is refined while a step gains this many standard errors and this share of what is
+# left, and until its slope is this near to 1: three digits.
+STEP_GAIN, SETTLED_SLOPE = (3.0, 0.01), 0.003
+
+# Retracing position 0
+
+# The largest relative change of a value, in the first replica and the last: float32's own error.
+PERTURBATIONS = 1.5e-7, 1e-6
+SAME_PATH = 1e-3  # Of the rounding's error. Rows whose paths part differ by a tenth of it or more.
+TRACEABLE = 10.0  # Times float32's error at position 0: the least that may be put down to a bug.
+
+# Tokens
+
+NEAR_TIE = 4.0  # Standard deviations of a margin: one token in 30,000 is further by chance.
+# Samplers cut off the tail, usually after 40 or 50 tokens. A text with a rarer one was given.
+SAMPLED_RANK = 64
+GARBLED = 0.2  # The share of tokens too rare for any sampler, from which a text is garbage.
+TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.
+OFFSET_SLACK = 0.05  # Log-probabilities lose each row's offset, which changes a penalty a little.
+TEXT_GAIN = 4.0  # A fault must bring a text's tokens this many times nearer to the best ones.
+LEAST_TEMPERATURE = 0.6  # A small bug changes a text as a lower temperature does.
+
+# Taps. Their errors are relative.
+
+# What float32 gives: in a few steps, and in a long sum taken in any order. Or this many times what
+# emulated float32 gives, if that is more.
+STEP_TOLERANCE, SUM_TOLERANCE, ORDER_SLACK = 2e-6, 1e-5, 8.0
+# Narrow floats round each step inside an operation too: above all, attention's scores. A sum that
+# is kept in f16 is rounded once for each term.
+NARROW_SLACK, ATTENTION_SLACK, HALF_SUM_SLACK = 4.0, 16.0, 1.5
+RESEMBLANCE = 0.3  # The correlation with a rounding that shows it, though the bits differ.
+BETTER_FIT = 0.9  # A later rounding replaces an earlier one if it leaves less than this share.
+# An error stands out at this many times that of the same operation in other layers, or of the
+# largest common rounding.
+STANDS_OUT = 3.0
+# The numbers of a row of attention come from a few scores. So many count as one.
+DEPENDENT_NUMBERS = 16
+OPERATION_SHARE = 0.6  # The share of an operation's squared error for which a bug is named.
+TIGHT = 1e-2  # An unexplained error below which taps say more than the logits' statistics.
+
+# Two runs
+
+LARGER_ERROR = 1.5  # Two draws of one rounding differ in size by less than this factor.
