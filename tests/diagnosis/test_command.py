@@ -27,7 +27,7 @@ def test_an_honest_run_exits_0_with_its_evidence(path, diagnose):
     done = diagnose(run_of(path, eight_bit=True))
     assert done.status == 0
     assert done.out.startswith("expected (activation-quantization): ")
-    for heading in ("Evidence", "Honest roundings", "Bugs tried", "Not ruled out", "Next step"):
+    for heading in ("Evidence", "Roundings", "Bugs tried", "Not ruled out", "Next step"):
         assert heading in done.out
 
 

@@ -234,7 +234,7 @@ def test_one_wrong_logit_is_a_bug(path, judge, eight_bit):
     assert "id 516 after position 30" in " ".join(found.evidence)
 
 
-def test_logits_that_move_with_the_heads_input_are_no_strays(smol):
+def test_logits_that_move_with_the_heads_input_are_no_outliers(smol):
     """In real llama.cpp, 8-bit noise moved ten spellings of `.)` by 17 times the median error."""
     judge, tokens, closer = judge_for(smol("Q8_0")), [504, 1573], 2677
     right = qdiff.load(judge.file, "f32", threads=1).logits(tokens)
@@ -245,12 +245,12 @@ def test_logits_that_move_with_the_heads_input_are_no_strays(smol):
     change = noise + cluster / cluster[closer] * 20 * np.median(np.abs(noise))
     assert change[closer] > OUTLIER * np.median(np.abs(change))
 
-    def strays(change):
+    def outliers(change):
         run = Run(tokens, right + change / np.float32(change[closer]))
-        return Observation(judge._case(run, None, None)).strays(np.zeros(2))
+        return Observation(judge._subject(run, None, None)).outliers(np.zeros(2))
 
-    assert not strays(change)
-    assert (1, closer) in strays(np.arange(len(head)) == closer)
+    assert not outliers(change)
+    assert (1, closer) in outliers(np.arange(len(head)) == closer)
 
 
 @pytest.mark.parametrize("fill", [np.zeros_like, lambda x: np.roll(x, 1, 0), lambda x: x * 1e30])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qdiff.cli import STATUS, options
 from qdiff.cli.output import note, print_json, progress_bars, show
-from qdiff.diagnosis.catalogue.roundings import HONEST_CAUSES
+from qdiff.diagnosis.catalogue.roundings import ROUNDING_CAUSES
 from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.taps.reproducer import save_reproducer
 from qdiff.errors import QdiffError
@@ -34,9 +34,9 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--allow",
         action="append",
-        choices=HONEST_CAUSES,
+        choices=ROUNDING_CAUSES,
         metavar="CAUSE",
-        help=f"call any other rounding a bug; may be repeated ({', '.join(HONEST_CAUSES)})",
+        help=f"call any other rounding a bug; may be repeated ({', '.join(ROUNDING_CAUSES)})",
     )
     parser.add_argument(
         "--reproducer", type=Path, metavar="FILE", help="save the failing operation and its inputs"

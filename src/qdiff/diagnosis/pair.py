@@ -7,7 +7,7 @@ import numpy as np
 
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.roundings import ORDER
-from qdiff.diagnosis.emulation.emulator import Executor
+from qdiff.diagnosis.emulation.emulator import Emulator
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
 from qdiff.diagnosis.thresholds import CHAOTIC, FLOAT32_NOISE, FORBIDDEN, LARGER_ERROR
 from qdiff.errors import QdiffError
@@ -19,8 +19,8 @@ from qdiff.text.readings import Meant
 ORDINALS = "first", "second"
 
 
-def judge_pair(
-    model: Executor, runs: tuple[Run, Run], diagnose: Callable[..., Diagnosis]
+def pair_verdict(
+    model: Emulator, runs: tuple[Run, Run], diagnose: Callable[..., Diagnosis]
 ) -> PairDiagnosis:
     a, b = runs
     histories = [run.prompt + run.generated for run in runs]
@@ -110,7 +110,7 @@ def _row(run: Run, index: int) -> tuple[Integers, Floats]:
     return run.top_ids[index][known], run.top_logprobs[index][known]
 
 
-def _same_text(model: Executor, a: Run, b: Run) -> Meant | None:
+def _same_text(model: Emulator, a: Run, b: Run) -> Meant | None:
     """Two splits of one text: the file's tokenizer says which is right."""
     try:
         text = model.tokenizer.decode(a.prompt)

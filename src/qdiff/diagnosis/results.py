@@ -15,7 +15,7 @@ Basis = Literal["logits", "top-logprobs", "text", "taps"]
 
 @dataclass(frozen=True)
 class Spread:
-    """The error that one honest rounding gives on the run's own tokens."""
+    """The error that one known rounding gives on the run's own tokens."""
 
     rounding: str  # In words, such as "8-bit activations".
     causes: tuple[str, ...]
@@ -45,7 +45,7 @@ class Choice:
     token: int
     rival: int  # The best other token under `reference`.
     margin: float  # The token's logit less the rival's: negative where `reference` disagrees.
-    noise: float  # The standard deviation that honest rounding gives such a margin.
+    noise: float  # The standard deviation that rounding gives such a margin.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Operation:
     own: float  # From the same operation in floats, on the engine's input.
     inherited: float  # What the error of that input alone causes.
     unexplained: float  # What is left of `own` after the nearest rounding.
-    rounding: str | None  # In words. None where no honest rounding fits.
+    rounding: str | None  # In words. None where no known rounding fits.
 
     @property
     def healthy(self) -> bool:

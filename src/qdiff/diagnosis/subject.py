@@ -6,23 +6,23 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.diagnosis.catalogue.faults import Fault
-from qdiff.diagnosis.catalogue.roundings import HonestRounding
-from qdiff.diagnosis.emulation.emulator import Call, Executor
-from qdiff.diagnosis.statistics.effects import Trials
+from qdiff.diagnosis.catalogue.roundings import KnownRounding
+from qdiff.diagnosis.emulation.emulator import Call, Emulator
+from qdiff.diagnosis.statistics.effects import EffectsCache
 from qdiff.runs import Run
 from qdiff.text.readings import Meant
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
-    model: Executor
+class Subject:
+    model: Emulator
     run: Run
     meant: Meant | None
     greedy: bool | None  # Whether the engine was to choose greedily. None if nobody said.
-    roundings: tuple[HonestRounding, ...]
+    roundings: tuple[KnownRounding, ...]
     faults: tuple[Fault, ...]
-    allowed: frozenset[str]  # The honest causes that the user accepts.
-    trials: Trials
+    allowed: frozenset[str]  # The roundings that the user accepts.
+    cache: EffectsCache
     tokens_seen: bool = True  # Or the prompt's are only what the engine should have read.
 
     @cached_property

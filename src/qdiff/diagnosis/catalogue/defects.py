@@ -64,7 +64,7 @@ def twice_permuted_rope(op: Rope, segment: Segment, x: Floats, angles: Floats) -
 
 
 def overflowing_norm(op: Norm, segment: Segment, x: Floats, *, summed: bool) -> Floats:
-    """Squares, or their sum, in the range of f16. Its rounding is left out, as that is honest."""
+    """Squares, or their sum, in the range of f16. Its rounding is left out, as that is no bug."""
     runs = x.reshape(len(x), -1, op.weight.columns)
     squares = np.square(runs)
     largest = squares.sum(-1, keepdims=True) if summed else squares.max(-1, keepdims=True)

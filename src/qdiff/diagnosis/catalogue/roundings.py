@@ -1,4 +1,4 @@
-"""The honest roundings: differences that are no bug. One declaration each."""
+"""The known roundings: differences that are no bug. One declaration each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.emulation.emulator import F32
-from qdiff.diagnosis.emulation.forward import Change, Plan, unchanged
+from qdiff.diagnosis.emulation.emulator import F32_NUMERICS
+from qdiff.diagnosis.emulation.forward import Change, Forward, unchanged
 from qdiff.files.formats import IQ4_LEVELS
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Attention, MatMul, Node, Op, Quantize, Round
@@ -31,11 +31,11 @@ ACTIVATIONS = "activation-quantization"
 HALF_PRECISION = "half-precision"
 CACHE = "cache-quantization"
 ORDER = "summation-order"
-HONEST_CAUSES = (ACTIVATIONS, HALF_PRECISION, CACHE, ORDER)
+ROUNDING_CAUSES = (ACTIVATIONS, HALF_PRECISION, CACHE, ORDER)
 
 
 @dataclass(frozen=True)
-class HonestRounding:
+class KnownRounding:
     name: str
     causes: tuple[str, ...]
     numerics: Numerics
@@ -50,7 +50,7 @@ class HonestRounding:
 
 
 def _rule(name: str, rule: MatMulRule) -> Numerics:
-    return replace(F32, name=name, matmul=lambda *_: rule)
+    return replace(F32_NUMERICS, name=name, matmul=lambda *_: rule)
 
 
 def float32_angles(rotation: Rotation, start: int, count: int) -> Floats:
@@ -61,14 +61,14 @@ def float32_angles(rotation: Rotation, start: int, count: int) -> Floats:
     return np.hstack([np.cos(angles) * gain, np.sin(angles) * gain])
 
 
-def _throughout(rounding: FloatRounding, plan: Plan) -> Plan:
-    return plan.then(lambda node: [] if isinstance(node.op, Quantize) else [Round(rounding)])
+def _throughout(rounding: FloatRounding, forward: Forward) -> Forward:
+    return forward.then(lambda node: [] if isinstance(node.op, Quantize) else [Round(rounding)])
 
 
-def eight_bit_floats(plan: Plan) -> Plan:
+def eight_bit_floats(forward: Forward) -> Forward:
     """8-bit activations, kept as floats so that any bug can be put on top."""
-    read = {node.inputs[0] for node in plan.graph.nodes if isinstance(node.op, MatMul)}
-    return plan.then(lambda node: [Round(Q8_0)] * (node.name in read))
+    read = {node.inputs[0] for node in forward.graph.nodes if isinstance(node.op, MatMul)}
+    return forward.then(lambda node: [Round(Q8_0)] * (node.name in read))
 
 
 @cache
@@ -81,8 +81,8 @@ def _hadamard(width: int, size: int) -> MatMul:
 
 
 def _cache(
-    queries: Rounding | None, keys: Rounding, values: Rounding, rotated: bool, plan: Plan
-) -> Plan:
+    queries: Rounding | None, keys: Rounding, values: Rounding, rotated: bool, forward: Forward
+) -> Forward:
     """A quantized cache. Recent llama.cpp rotates each head first, which evens out its values."""
 
     cached: set[str] = set()
@@ -99,7 +99,7 @@ def _cache(
     def rewrite(node: Node) -> list[Node]:
         if not isinstance(node.op, Attention):
             return [node]
-        q, k, v = (plan.graph.named[name] for name in node.inputs)
+        q, k, v = (forward.graph.named[name] for name in node.inputs)
         size = node.op.head_size & -node.op.head_size
         qs = stored(f"{node.name}~queries", q, queries, size)
         ks = stored(f"{node.name}~keys", k, keys, size)
@@ -108,7 +108,7 @@ def _cache(
         inputs = qs[-1].name, ks[-1].name, vs[-1].name
         return [*qs[1:], *ks[1:], *vs[1:], replace(node, inputs=inputs)]
 
-    return replace(plan.rewrite(rewrite), cached=frozenset(cached)).compute(
+    return replace(forward.rewrite(rewrite), cached=frozenset(cached)).compute(
         Round, lambda op, _, x: op.rounding.floats(x), lambda op: isinstance(op.rounding, _Levels)
     )
 
@@ -132,7 +132,7 @@ class _Levels(BlockRounding):
         return (np.rint(np.nan_to_num((blocks - least) / step)) * step + least).reshape(x.shape)
 
 
-def _caches() -> Iterator[HonestRounding]:
+def _caches() -> Iterator[KnownRounding]:
     q4_1, q5_1, iq4_nl = _Levels("Q4_1", limit=15), _Levels("Q5_1", limit=31), _Levels("IQ4_NL")
     q5_0 = replace(Q4_0, name="Q5_0", limit=16)
     for keys, values, rotated in (
@@ -143,20 +143,20 @@ def _caches() -> Iterator[HonestRounding]:
         name = f"a{' rotated' * rotated} {keys.name} cache"
         name += f" with {values.name} values" * (values != keys)
         change = partial(_cache, None, keys, values, rotated)
-        yield HonestRounding(name, (CACHE,), F32, change, steady=values == Q8_0)
+        yield KnownRounding(name, (CACHE,), F32_NUMERICS, change, steady=values == Q8_0)
 
 
-def _caches_beside_activations() -> Iterator[HonestRounding]:
+def _caches_beside_activations() -> Iterator[KnownRounding]:
     """A Q8_0 cache can be as noisy as rounded activations, so each would blur the other's sign."""
     for rotated in (True, False):
         name = f"a{' rotated' * rotated} Q8_0 cache and activations in the weights' float type"
         change = partial(_cache, Q8_0, Q8_0, Q8_0, rotated)  # On a CPU, ggml rounds queries too.
-        yield HonestRounding(name, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
+        yield KnownRounding(name, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
     cuda = replace(NUMERICS["llamacpp-cuda"], cache="f32", query_rounding=None)
     for device, numerics, queries in (("a CPU", _WIDE_CPU, Q8_0), ("CUDA", cuda, None)):
         name = f"8-bit activations as in ggml on {device}, and a rotated Q8_0 cache"
         change = partial(_cache, queries, Q8_0, Q8_0, True)
-        yield HonestRounding(name, (ACTIVATIONS, CACHE), numerics, change, quantized=True)
+        yield KnownRounding(name, (ACTIVATIONS, CACHE), numerics, change, quantized=True)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]
@@ -167,27 +167,27 @@ _VULKAN = NUMERICS["llamacpp-vulkan"]
 
 def _half(
     name: str, numerics: Numerics, change: Change = unchanged, steady: bool = False
-) -> HonestRounding:
-    return HonestRounding(name, (HALF_PRECISION,), numerics, change, narrow=HALF, steady=steady)
+) -> KnownRounding:
+    return KnownRounding(name, (HALF_PRECISION,), numerics, change, narrow=HALF, steady=steady)
 
 
-def _single_products(plan: Plan) -> Plan:
+def _single_products(forward: Forward) -> Forward:
     """A GPU without matrix units rounds the sum after each product, not after each sixteen."""
-    return plan.alter(MatMul, lambda op: replace(op, span=1) if op.half_total else op)
+    return forward.alter(MatMul, lambda op: replace(op, span=1) if op.half_total else op)
 
 
-def _eight(name: str, numerics: Numerics) -> HonestRounding:
-    return HonestRounding(name, (ACTIVATIONS,), numerics, quantized=True, traceable=True)
+def _eight(name: str, numerics: Numerics) -> KnownRounding:
+    return KnownRounding(name, (ACTIVATIONS,), numerics, quantized=True, traceable=True)
 
 
-FLOAT32 = HonestRounding(
+FLOAT32 = KnownRounding(
     "float32",
     (ORDER,),
     _rule("float32", MatMulRule(span=32)),
-    lambda plan: replace(plan, angles=float32_angles),
+    lambda forward: replace(forward, angles=float32_angles),
 )
 EIGHT_BIT = replace(_eight("8-bit activations", _rule("8-bit", MatMulRule(Q8_0))), quantized=None)
-EXACT = HonestRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"], steady=True)
+EXACT = KnownRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"], steady=True)
 # Roundings that no engine has. They show the shape of noise, and share none with an engine's.
 PROBES = tuple(
     _rule(f"probe {limit}", MatMulRule(replace(INT16, name="probe", limit=limit)))
@@ -197,19 +197,26 @@ PROBES = tuple(
 COMMON = (
     FLOAT32,
     EXACT,
-    _half("an f16 cache", replace(F32, cache="f16"), steady=True),
+    _half("an f16 cache", replace(F32_NUMERICS, cache="f16"), steady=True),
     replace(_half("f16 weights in batches", NUMERICS["candle-metal"], steady=True), quantized=True),
     _half("f16 operands in batches and an f16 cache", NUMERICS["llamacpp-metal"]),
     replace(_half("activations in the weights' float type", _CPU), quantized=False),
-    replace(_half("BF16 throughout", F32, partial(_throughout, BFLOAT)), narrow=BFLOAT),
+    replace(_half("BF16 throughout", F32_NUMERICS, partial(_throughout, BFLOAT)), narrow=BFLOAT),
     _eight("8-bit activations as in ggml on a CPU", _CPU),
     EIGHT_BIT,
 )
 RARE = (
-    _half("an f16 cache and queries", replace(F32, cache="f16", query_rounding=HALF), steady=True),
+    _half(
+        "an f16 cache and queries",
+        replace(F32_NUMERICS, cache="f16", query_rounding=HALF),
+        steady=True,
+    ),
     _half("f16 throughout", _rule("f16", MatMulRule(weights="f16")), partial(_throughout, HALF)),
-    replace(_half("a BF16 cache", replace(F32, cache_rounding=BFLOAT), steady=True), narrow=BFLOAT),
-    HonestRounding(
+    replace(
+        _half("a BF16 cache", replace(F32_NUMERICS, cache_rounding=BFLOAT), steady=True),
+        narrow=BFLOAT,
+    ),
+    KnownRounding(
         "a BF16 cache and activations in the weights' float type",
         (HALF_PRECISION,),
         replace(_WIDE_CPU, cache_rounding=BFLOAT, query_rounding=BFLOAT),

@@ -1,4 +1,4 @@
-"""Runs plans: natively, but for the operations that a plan computes in NumPy."""
+"""Runs changed passes: natively, but for the operations that a pass computes in NumPy."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
-from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.engine.runner import Feed, Runner
 from qdiff.families.forward import angle_inputs
 from qdiff.files.model_file import ModelFile
@@ -21,21 +21,21 @@ from qdiff.numerics.rules import Numerics
 from qdiff.numerics.setup import Setup
 from qdiff.text.tokenizer import Tokenizer
 
-F32 = NUMERICS["f32"]
+F32_NUMERICS = NUMERICS["f32"]
 REFERENCE = NUMERICS["reference"]
 
 Call = tuple[int, int]  # The tokens of one of an engine's calls, and how many got logits.
 
 
-class Executor:
+class Emulator:
     """One model under any numerics. All of them share one copy of the weights."""
 
     def __init__(self, file: ModelFile, threads: int | None = None) -> None:
         self.file = file
-        self._backend = open_backend(Setup(F32), threads)
+        self._backend = open_backend(Setup(F32_NUMERICS), threads)
         self._runners: dict[Numerics, Runner] = {}
-        self.architecture = self.runner(F32).architecture
-        self.graph = self.runner(F32).graph()
+        self.architecture = self.runner(F32_NUMERICS).architecture
+        self.graph = self.runner(F32_NUMERICS).graph()
         self._rotations = {name: r for r, name in angle_inputs(self.architecture).items()}
 
     @cached_property
@@ -65,50 +65,50 @@ class Executor:
         self,
         numerics: Numerics,
         calls: Sequence[Call],
-        change: Callable[[Plan], Plan],
+        change: Callable[[Forward], Forward],
         tokens: Sequence[int],
         inputs: Mapping[str, Floats] | None = None,
     ) -> dict[str, Floats]:
         """The changed pass's outputs for every token. `inputs` have a row for each token."""
         runner = self.runner(numerics)
         graphs = self.graphs(numerics, calls)
-        plans = [change(Plan(graph).for_all_tokens()) for graph, _ in graphs]
-        counts, extra = [count for _, count in graphs], len(plans[0].prefix)
+        forwards = [change(Forward(graph).for_all_tokens()) for graph, _ in graphs]
+        counts, extra = [count for _, count in graphs], len(forwards[0].prefix)
         counts[0] += extra
-        tokens = [*plans[0].prefix, *tokens]
+        tokens = [*forwards[0].prefix, *tokens]
 
         cache, memory = runner.new_cache(len(tokens)), {}  # type: ignore[var-annotated]
         steps, start = [], 0
-        for plan, count in zip(plans, counts, strict=True):
-            stages, end = list(_stages(plan, runner)), start + count
+        for forward, count in zip(forwards, counts, strict=True):
+            stages, end = list(_stages(forward, runner)), start + count
             while start < end:
                 size = min(end - start, runner.backend.step_tokens)
                 feed = Feed(cache, start, tokens[start : start + size], size)
-                values = self._inputs(runner, plan, feed, inputs or {})
+                values = self._inputs(runner, forward, feed, inputs or {})
                 for stage, names in stages:
                     if isinstance(stage, Node):
                         segment = Segment(memory, start, size, size)
                         with np.errstate(all="ignore"):
-                            y = plan.functions[stage.name](segment, *map(values.get, names))
+                            y = forward.functions[stage.name](segment, *map(values.get, names))
                         values[stage.name] = np.ascontiguousarray(y, runner.dtype)
                     else:
                         read = {name: values[name] for name in names}
                         values |= stage.run(read, [Segment(cache, start, size, size)])
-                steps.append({name: values[name] for name in plan.graph.outputs})
+                steps.append({name: values[name] for name in forward.graph.outputs})
                 start += size
         return {name: np.vstack([step[name] for step in steps])[extra:] for name in steps[0]}
 
     def _inputs(
-        self, runner: Runner, plan: Plan, feed: Feed, given: Mapping[str, Floats]
+        self, runner: Runner, forward: Forward, feed: Feed, given: Mapping[str, Floats]
     ) -> dict[str, Floats]:
         values, count = {}, len(feed.ids)
-        for node in plan.graph.nodes:
+        for node in forward.graph.nodes:
             if isinstance(node.op, Input):
-                source = plan.origin(node.name)
+                source = forward.origin(node.name)
                 if node.name in given:
                     x = given[node.name][feed.start : feed.start + count]
                 elif source in self._rotations:
-                    x = plan.angles(self._rotations[source], feed.start, count)
+                    x = forward.angles(self._rotations[source], feed.start, count)
                 else:
                     x = runner.inputs([feed])[source]
                 x = np.ascontiguousarray(x, runner.dtype)
@@ -116,11 +116,11 @@ class Executor:
         return values
 
 
-def _stages(plan: Plan, runner: Runner) -> Iterator[tuple[Program | Node, Sequence[str]]]:
-    """The plan as programs and NumPy nodes, in order, each with the names that it reads."""
-    graph = plan.graph
+def _stages(forward: Forward, runner: Runner) -> Iterator[tuple[Program | Node, Sequence[str]]]:
+    """The pass as programs and NumPy nodes, in order, each with the names that it reads."""
+    graph = forward.graph
     working = [(i, node) for i, node in enumerate(graph.nodes) if not isinstance(node.op, Input)]
-    for in_numpy, group in groupby(working, lambda item: item[1].name in plan.functions):
+    for in_numpy, group in groupby(working, lambda item: item[1].name in forward.functions):
         indices, nodes = zip(*group, strict=True)
         if in_numpy:
             yield from ((node, node.inputs) for node in nodes)

@@ -1,4 +1,4 @@
-"""A forward pass that can be changed: the form of every honest rounding and every bug."""
+"""A forward pass that can be changed: the form of every rounding and every bug."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ Angles = Callable[[Rotation, int, int], Floats]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Forward:
     graph: Graph
     angles: Angles = Rotation.angles
     functions: Mapping[str, Function] = field(default_factory=dict)  # In place of these nodes.
@@ -30,12 +30,12 @@ class Plan:
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
 
-    def rewrite(self, rewrite: Callable[[Node], Collection[Node]]) -> "Plan":
+    def rewrite(self, rewrite: Callable[[Node], Collection[Node]]) -> "Forward":
         """Put any number of nodes in the place of each."""
         nodes = tuple(new for node in self.graph.nodes for new in rewrite(node))
         return replace(self, graph=replace(self.graph, nodes=nodes))
 
-    def alter(self, kind: type[Kind], alter: Callable[[Kind], Op]) -> "Plan":
+    def alter(self, kind: type[Kind], alter: Callable[[Kind], Op]) -> "Forward":
         """Change every operation of a kind."""
         return self.rewrite(
             lambda node: [replace(node, op=alter(node.op)) if isinstance(node.op, kind) else node]
@@ -46,7 +46,7 @@ class Plan:
         kind: type[Kind],
         function: Function,
         where: Callable[[Kind], bool] = lambda op: True,
-    ) -> "Plan":
+    ) -> "Forward":
         """Run operations of a kind as `function(op, segment, *inputs)`."""
 
         def bound(op: Op) -> Function:
@@ -59,10 +59,10 @@ class Plan:
         }
         return replace(self, functions={**self.functions, **chosen})
 
-    def rotate(self, alter: Callable[[Rotation], Rotation]) -> "Plan":
+    def rotate(self, alter: Callable[[Rotation], Rotation]) -> "Forward":
         return replace(self, angles=lambda rotation, *span: self.angles(alter(rotation), *span))
 
-    def then(self, ops: Callable[[Node], Collection[Op]]) -> "Plan":
+    def then(self, ops: Callable[[Node], Collection[Op]]) -> "Forward":
         """Pass each node's value through more operations. The last one takes its name."""
         origins = dict(self.origins)
 
@@ -76,29 +76,29 @@ class Plan:
 
         return replace(self.rewrite(chain), origins=origins)
 
-    def for_all_tokens(self) -> "Plan":
+    def for_all_tokens(self) -> "Forward":
         """Without the nodes that drop tokens, so that every value has a row for each."""
         sources = {n.name: n.inputs[0] for n in self.graph.nodes if isinstance(n.op, Last)}
         return self._reading(sources).rewrite(lambda node: [] if node.name in sources else [node])
 
-    def forced(self, outputs: Collection[str], taps: Collection[str]) -> "Plan":
+    def forced(self, outputs: Collection[str], taps: Collection[str]) -> "Forward":
         """Compute each of `outputs` from the nearest `taps`, which come in as `given(tap)`."""
         known = self.graph.named
         inputs = tuple(Node(given(tap), Input(), (), known[tap].width) for tap in taps)
         graph = self._reading({tap: given(tap) for tap in taps}).graph
         return replace(self, graph=replace(graph, nodes=inputs + graph.nodes).part(outputs))
 
-    def _reading(self, sources: Mapping[str, str]) -> "Plan":
+    def _reading(self, sources: Mapping[str, str]) -> "Forward":
         return self.rewrite(
             lambda node: [replace(node, inputs=tuple(sources.get(x, x) for x in node.inputs))]
         )
 
 
-Change = Callable[[Plan], Plan]
+Change = Callable[[Forward], Forward]
 
 
-def unchanged(plan: Plan) -> Plan:
-    return plan
+def unchanged(forward: Forward) -> Forward:
+    return forward
 
 
 def given(tap: str) -> str:

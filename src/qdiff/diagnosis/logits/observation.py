@@ -7,9 +7,9 @@ import numpy as np
 
 from qdiff.arrays import Array, Floats, Integers
 from qdiff.diagnosis.results import Basis
-from qdiff.diagnosis.statistics.precision import Storage, spacing
+from qdiff.diagnosis.statistics.precision import Precision, spacing
 from qdiff.diagnosis.statistics.projection import sample_ids
-from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import FORBIDDEN, LEAST_LOGPROB, OUTLIER, SAMPLED_IDS, TOP_IDS
 from qdiff.diagnosis.tokens import sampler
 from qdiff.diagnosis.tokens.sampler import Picks
@@ -41,8 +41,8 @@ def _usable(run: Run) -> Array:
 
 
 class Observation:
-    def __init__(self, case: Case) -> None:
-        self.case, run = case, case.run
+    def __init__(self, subject: Subject) -> None:
+        self.subject, run = subject, subject.run
         self.full: Floats | None = run.logits
         self.basis: Basis = "logits"
         positions = run.row_positions
@@ -55,11 +55,11 @@ class Observation:
             kept = (ids >= 0).sum(1) > 1
             ids, self.values, positions = ids[kept], self.values[kept], positions[kept]
             self.full, self.basis = None, "top-logprobs"
-        self.truth = case.trials.truth(run.tokens.tolist(), positions)
-        self.trial = case.trials.trial(self.truth, ids)
-        self.lens = self.trial.lens
-        self.error = self.lens.error(self.values - self.trial.baseline)
-        self.storage = Storage.of(self.values, np.where(ids >= 0, self.trial.baseline, 0))
+        self.baseline = subject.cache.baseline(run.tokens.tolist(), positions)
+        self.effects = subject.cache.effects(self.baseline, ids)
+        self.projection = self.effects.projection
+        self.error = self.projection.error(self.values - self.effects.true_values)
+        self.precision = Precision.of(self.values, np.where(ids >= 0, self.effects.true_values, 0))
 
     @staticmethod
     def _tops(run: Run) -> tuple[Integers, Floats]:
@@ -75,37 +75,43 @@ class Observation:
         ids, values = np.where(usable, ids, -1), np.where(usable, values, 0)
         return np.take_along_axis(ids, order, 1), np.take_along_axis(values, order, 1)
 
-    def _row(self, index: int, truth: Floats) -> tuple[Integers, Floats, Floats]:
+    def _row(self, index: int, baseline: Floats) -> tuple[Integers, Floats, Floats]:
         """A row's ids, their values, and their errors less the median error."""
         if self.full is None:
-            known = self.lens.ids[index] >= 0
-            ids, values = self.lens.ids[index][known], self.values[index][known]
-            errors = values - truth[index][ids]
+            known = self.projection.ids[index] >= 0
+            ids, values = self.projection.ids[index][known], self.values[index][known]
+            errors = values - baseline[index][ids]
         else:
-            ids, values, errors = self._open_ids, self.full[index], self.full[index] - truth[index]
+            ids, values, errors = (
+                self._open_ids,
+                self.full[index],
+                self.full[index] - baseline[index],
+            )
             if len(ids) < len(values):
                 values, errors = values[ids], errors[ids]
         return ids, values, errors - _median(errors)
 
-    def distance(self, truth: Floats) -> tuple[float, float]:
+    def distance(self, baseline: Floats) -> tuple[float, float]:
         """The RMS and the largest error, over every logit that the run has."""
-        rows = (self._row(index, truth)[2].astype(np.float64) for index in range(len(truth)))
+        rows = (self._row(index, baseline)[2].astype(np.float64) for index in range(len(baseline)))
         pairs = [(row.var(ddof=1), np.abs(row - row.mean()).max()) for row in rows]
         return float(np.sqrt(np.mean([p[0] for p in pairs]))), float(max(p[1] for p in pairs))
 
-    def strays(self, floors: Floats) -> list[tuple[int, int]]:
+    def outliers(self, floors: Floats) -> list[tuple[int, int]]:
         """The position and id of each logit that is far more wrong than the rest of its row."""
         found = []
-        for index, position in enumerate(self.lens.positions.tolist()):
-            ids, values, errors = self._row(index, self.truth.logits)
+        for index, position in enumerate(self.projection.positions.tolist()):
+            ids, values, errors = self._row(index, self.baseline.logits)
             limit = OUTLIER * max(_median(np.abs(errors)), floors[index])
             far = np.flatnonzero(np.abs(errors) > limit)
-            largest = np.maximum(np.abs(values[far]), np.abs(self.truth.logits[index][ids[far]]))
-            far = far[np.abs(errors[far]) > limit + 4 * spacing(largest, self.storage.kind)]
+            largest = np.maximum(np.abs(values[far]), np.abs(self.baseline.logits[index][ids[far]]))
+            far = far[np.abs(errors[far]) > limit + 4 * spacing(largest, self.precision.kind)]
             if self.full is not None and 0 < len(far) < SAMPLED_IDS:
                 # Rounding can move a few related tokens this far, but then others move with them.
                 sample = self.error.values[index]
-                implied = self.lens.implied(np.where(np.abs(sample) > limit, 0, sample), ids[far])
+                implied = self.projection.implied(
+                    np.where(np.abs(sample) > limit, 0, sample), ids[far]
+                )
                 far = far[np.abs(errors[far] - implied) > limit]
             found += [(position, token) for token in ids[far].tolist()]
         return found
@@ -113,28 +119,32 @@ class Observation:
     @cached_property
     def _followed_rows(self) -> Array:
         """The rows that have a known token after them."""
-        return self.lens.positions + 1 < len(self._history)
+        return self.projection.positions + 1 < len(self._history)
 
     @cached_property
     def _history(self) -> list[int]:
-        return self.case.run.prompt + self.case.run.generated
+        return self.subject.run.prompt + self.subject.run.generated
 
     def true_picks(self) -> Picks:
         count = int(self._followed_rows.sum())
-        return sampler.picks(self._history, self.lens.positions[:count], self.truth.logits[:count])
+        return sampler.picks(
+            self._history, self.projection.positions[:count], self.baseline.logits[:count]
+        )
 
     def own_picks(self) -> tuple[Picks, slice]:
         """The generated tokens among the run's own logits, and the rows that they came from."""
-        first = int(np.searchsorted(self.lens.positions, len(self.case.run.prompt) - 1))
+        first = int(np.searchsorted(self.projection.positions, len(self.subject.run.prompt) - 1))
         rows = slice(first, int(self._followed_rows.sum()))
-        positions = self.lens.positions[rows]
+        positions = self.projection.positions[rows]
         if self.full is not None:
             picks = sampler.picks(self._history, positions, self.full[rows])
         else:
-            ids = self.lens.ids[rows]
+            ids = self.projection.ids[rows]
             picks = sampler.top_picks(self._history, positions, ids, self.values[rows])
-        if self.case.run.holds_logprobs:  # A penalty acts on logits, so put back each row's offset.
-            offsets = self.trial.baseline[rows, :1] - self.values[rows, :1]
+        if (
+            self.subject.run.holds_logprobs
+        ):  # A penalty acts on logits, so put back each row's offset.
+            offsets = self.effects.true_values[rows, :1] - self.values[rows, :1]
             offsets += self.error.values[rows, :1]
             picks = replace(picks, logits=picks.logits.astype(np.float64) + offsets)
         return picks, rows

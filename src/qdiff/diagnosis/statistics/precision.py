@@ -12,12 +12,12 @@ MANTISSAS = {BFLOAT: 8, HALF: 11, None: 24}
 
 
 @dataclass(frozen=True, eq=False)
-class Storage:
+class Precision:
     kind: FloatRounding | None  # None for float32 or wider.
     gaps: Floats  # Between neighbouring floats, at each value.
 
     @classmethod
-    def of(cls, values: Floats, logits: Floats) -> "Storage":
+    def of(cls, values: Floats, logits: Floats) -> "Precision":
         """`values` are the run's, and `logits` the right ones. Unknown entries are 0 in both."""
         if kind := narrowest_float(values):
             return cls(kind, spacing(np.maximum(np.abs(values), np.abs(logits) / 2), kind))

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.diagnosis.emulation.emulator import Executor
-from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.emulation.emulator import Emulator
+from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.thresholds import RIDGE, SAMPLED_IDS
 from qdiff.files.tensor import Tensor
 from qdiff.graph import MatMul, Node, Norm
@@ -18,7 +18,7 @@ class Error:
     """A difference between two sets of logits."""
 
     values: Floats  # [rows, ids], each row less its mean.
-    # The same in axes along which honest noise is about equal and independent. A few directions
+    # The same in axes along which rounding noise is about equal and independent. A few directions
     # hold most of the logits' noise, and would hide a small bug that shows in all the others.
     white: Floats
 
@@ -29,10 +29,10 @@ class Error:
         return Error(self.values - other.values, self.white - other.white)
 
 
-class Lens:
+class Projection:
     """Looks at `ids` after each of `positions`. `ids` is one row for all, or a row for each."""
 
-    def __init__(self, model: Executor, positions: Integers, ids: Integers) -> None:
+    def __init__(self, model: Emulator, positions: Integers, ids: Integers) -> None:
         self.positions, self.ids, self._known = positions, ids, ids >= 0
         self.counts = np.broadcast_to(self._known.sum(1), positions.shape)
         self.columns, inverse = np.unique(np.maximum(ids, 0), return_inverse=True)
@@ -46,10 +46,10 @@ class Lens:
         self._bias = head.bias and Tensor.from_floats("bias", head.bias.floats()[self.columns])
         self._whitening, self._typical = self._whiten(self._head.floats() * self._gains)
 
-    def narrow(self, plan: Plan) -> Plan:
-        """The plan with a head that computes only the ids in view."""
+    def narrow(self, forward: Forward) -> Forward:
+        """The pass with a head that computes only the ids in view."""
 
-        graph, name, head = plan.graph, "logits", {"logits"}
+        graph, name, head = forward.graph, "logits", {"logits"}
         while not isinstance(graph.named[name].op, MatMul):  # The product's result may be rounded.
             head.add(name := graph.named[name].inputs[0])
 
@@ -61,10 +61,10 @@ class Lens:
                 op = replace(op, weights=replace(op.weights, tensor=self._head), bias=self._bias)
             return [replace(node, op=op, width=len(self.columns))]
 
-        return plan.rewrite(cut)
+        return forward.rewrite(cut)
 
     def pick(self, narrowed: Floats) -> Floats:
-        """[rows, ids] from a narrowed plan's logits."""
+        """[rows, ids] from a narrowed pass's logits."""
         return np.take_along_axis(narrowed[self.positions], self._places, 1)
 
     def select(self, logits: Floats) -> Floats:
@@ -89,7 +89,7 @@ class Lens:
     def implied(self, errors: Floats, ids: Integers) -> Floats:
         """The errors at `ids` that go with one row's `errors`, if all come from the head's input.
 
-        For a lens with one row of ids.
+        For a projection with one row of ids.
         """
         (whitening,), (centred, mean) = self._whitening, self._centred_head
         source = (errors - errors.mean()) @ whitening @ whitening.T @ centred

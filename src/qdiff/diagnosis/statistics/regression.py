@@ -1,6 +1,6 @@
 """Tests bugs as hypotheses: does an error lie along the direction that a bug would cause?
 
-Errors and directions are [rows, numbers], scaled so that honest noise is about even across them.
+Errors and directions are [rows, numbers], scaled so that rounding noise is about even across them.
 """
 
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Fault, Scene, Variant
+from qdiff.diagnosis.catalogue.faults import Conditions, Fault, Variant
 from qdiff.diagnosis.thresholds import (
     EXCLUDED,
     FEW_ROWS,
@@ -39,7 +39,7 @@ def correlation(a: Floats, b: Floats) -> float:
 
 
 @dataclass(frozen=True)
-class Test:
+class Regression:
     fault: Fault
     variant: Variant
     slope: float
@@ -69,10 +69,10 @@ class Test:
         return abs(self.slope - 1) > max(EXCLUDED[0] * self.uncertainty, EXCLUDED[1])
 
 
-class Search:
+class FaultSearch:
     """`direction` gives a variant's effect, or None if it has none here.
 
-    `freedom` counts the independent numbers in a row, and `draws` are samples of honest noise.
+    `freedom` counts the independent numbers in a row, and `draws` are samples of rounding noise.
     """
 
     def __init__(
@@ -83,33 +83,33 @@ class Search:
         draws: Sequence[Floats] = (),
     ) -> None:
         self._error, self._direction, self._freedom, self._draws = error, direction, freedom, draws
-        self._tests: dict[Variant, Test | None] = {}
+        self._tests: dict[Variant, Regression | None] = {}
 
     @property
-    def tests(self) -> list[Test]:
+    def tests(self) -> list[Regression]:
         """All that were made, from the one that explains most."""
         return sorted(filter(None, self._tests.values()), key=lambda test: -test.explained)
 
     @property
-    def best(self) -> Test | None:
+    def best(self) -> Regression | None:
         return next((test for test in self.tests if test.matches), None)
 
-    def try_subtle(self, faults: Iterable[Fault], scene: Scene) -> None:
+    def try_subtle(self, faults: Iterable[Fault], conditions: Conditions) -> None:
         for fault in faults:
-            for variant in fault.variants(scene):
+            for variant in fault.variants(conditions):
                 if variant.subtle:
                     self.test(fault, variant)
 
-    def try_all(self, faults: Iterable[Fault], scene: Scene) -> None:
+    def try_all(self, faults: Iterable[Fault], conditions: Conditions) -> None:
         """The likeliest faults first, until one explains nearly everything."""
         for fault in sorted(faults, key=lambda fault: -self._promise(fault)):
-            self.pursue(fault, scene)
+            self.pursue(fault, conditions)
             if self.best and self.best.overwhelms:
                 return
 
-    def pursue(self, fault: Fault, scene: Scene) -> None:
+    def pursue(self, fault: Fault, conditions: Conditions) -> None:
         """Try a fault's variants, and close in on the amount where it has one."""
-        for variant in fault.variants(scene):
+        for variant in fault.variants(conditions):
             if self._is_settled(fault):
                 return
             self.test(fault, variant)
@@ -118,14 +118,14 @@ class Search:
                 return
             self.test(fault, closer)
 
-    def test(self, fault: Fault, variant: Variant) -> Test | None:
+    def test(self, fault: Fault, variant: Variant) -> Regression | None:
         if variant not in self._tests:
             direction = self._direction(variant)
             found = None if direction is None else self._regress(fault, variant, direction)
             self._tests[variant] = found
         return self._tests[variant]
 
-    def _regress(self, fault: Fault, variant: Variant, direction: Floats) -> Test:
+    def _regress(self, fault: Fault, variant: Variant, direction: Floats) -> Regression:
         error, length = self._error, dot(direction, direction)
         slope = dot(error, direction) / length
         rest = error - np.float32(slope) * direction
@@ -140,9 +140,9 @@ class Search:
         explained = (2 * slope - 1) * length / (dot(error, error) or 1.0)
         left = error - direction
         typical = 1 - np.median(row_dots(left, left) / np.maximum(row_dots(error, error), 1e-300))
-        return Test(fault, variant, slope, uncertainty, explained, float(typical))
+        return Regression(fault, variant, slope, uncertainty, explained, float(typical))
 
-    def _of(self, fault: Fault) -> list[Test]:
+    def _of(self, fault: Fault) -> list[Regression]:
         return [test for test in self.tests if test.fault is fault]
 
     def _promise(self, fault: Fault) -> float:
@@ -156,19 +156,19 @@ class Search:
         return any(
             test.matches
             and abs(test.slope - 1) < max(2 * test.uncertainty, SETTLED_SLOPE)
-            and test.explained > (1 - 1e-6 if test.variant.dial else OVERWHELMING)
+            and test.explained > (1 - 1e-6 if test.variant.parameter else OVERWHELMING)
             for test in self._of(fault)[:1]
         )
 
     def _between(self, fault: Fault) -> Variant | None:
         """A secant step from the best amount so far, along the line to its nearest neighbour."""
-        tests = [test for test in self._of(fault) if test.variant.dial]
+        tests = [test for test in self._of(fault) if test.variant.parameter]
         if not any(test.significant for test in tests):
             return None
-        dial = tests[0].variant.dial
-        assert dial is not None
-        place, value = (math.log, math.exp) if dial.logarithmic else (float, float)
-        points = {place(dial.true): np.zeros_like(self._error)}
+        parameter = tests[0].variant.parameter
+        assert parameter is not None
+        place, value = (math.log, math.exp) if parameter.logarithmic else (float, float)
+        points = {place(parameter.true): np.zeros_like(self._error)}
         for test in tests:
             direction = self._direction(test.variant)
             assert direction is not None
@@ -189,9 +189,9 @@ class Search:
         noise = (STEP_GAIN[0] * tests[0].uncertainty) ** 2 * dot(nearest, nearest)
         noise *= 1 - gain / (left or 1.0)
         if gain < max(noise, STEP_GAIN[1] * left) or abs(at - best) > (
-            5 if dial.logarithmic else 1
+            5 if parameter.logarithmic else 1
         ):
             return None
-        variant = dial.at(max(value(at), 0.0), fitted=True)
+        variant = parameter.at(max(value(at), 0.0), fitted=True)
         is_tried = variant in self._tests or any(t.variant.value == variant.value for t in tests)
         return None if is_tried else variant

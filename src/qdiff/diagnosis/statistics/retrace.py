@@ -16,10 +16,10 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
 from qdiff.diagnosis.catalogue.faults import Variant
-from qdiff.diagnosis.catalogue.roundings import HonestRounding
-from qdiff.diagnosis.emulation.emulator import Call, Executor
-from qdiff.diagnosis.emulation.forward import Plan
-from qdiff.diagnosis.statistics.projection import Lens
+from qdiff.diagnosis.catalogue.roundings import KnownRounding
+from qdiff.diagnosis.emulation.emulator import Call, Emulator
+from qdiff.diagnosis.emulation.forward import Forward
+from qdiff.diagnosis.statistics.projection import Projection
 from qdiff.diagnosis.thresholds import PERTURBATIONS, SAME_PATH
 from qdiff.graph import Attention, Gate, Node, Norm, Round
 from qdiff.numerics.rounding import HALF
@@ -32,7 +32,7 @@ SHAKES = np.geomspace(*PERTURBATIONS, REPLICAS, dtype=np.float32)[:, None]
 class Trace:
     """A path that ends in the engine's row."""
 
-    rounding: HonestRounding
+    rounding: KnownRounding
     bug: Variant | None
     distance: float
     ruled_out: frozenset[Variant] = frozenset()
@@ -42,9 +42,14 @@ class Replicas:
     """The rows that one token may have at position 0. Runs that start with it share them."""
 
     def __init__(
-        self, model: Executor, lens: Lens, token: int, progress: Callable[[str], None]
+        self, model: Emulator, projection: Projection, token: int, progress: Callable[[str], None]
     ) -> None:
-        self._model, self._lens, self._token, self._progress = model, lens, token, progress
+        self._model, self._projection, self._token, self._progress = (
+            model,
+            projection,
+            token,
+            progress,
+        )
         self._rows: dict[object, Floats] = {}
 
     def retrace(
@@ -52,13 +57,13 @@ class Replicas:
         row: Floats,
         noise: float,
         call: Call,
-        roundings: Sequence[HonestRounding],
+        roundings: Sequence[KnownRounding],
         bugs: Sequence[Variant],
     ) -> Trace | None:
-        """`row` came from `call`, and is `noise` from the truth. Honest paths are tried first."""
+        """`row` came from `call`, and has an error of `noise`. Paths without a bug come first."""
         tolerance = SAME_PATH * noise
 
-        def distance(rounding: HonestRounding, bug: Variant | None, draw: int) -> float:
+        def distance(rounding: KnownRounding, bug: Variant | None, draw: int) -> float:
             return float((self._draw(rounding, call, bug, draw) - row).std(1).min())
 
         # In a large model no two replicas take one path, so none will take the engine's.
@@ -67,29 +72,29 @@ class Replicas:
             return None
         tries = [(r, draw) for draw in range(DRAWS) for r in roundings if r.common or not draw]
         for rounding, draw in tries:
-            if (honest := distance(rounding, None, draw)) < tolerance:
+            if (emulated := distance(rounding, None, draw)) < tolerance:
                 others = (bug for bug in bugs if not distance(rounding, bug, draw) < tolerance)
-                return Trace(rounding, None, honest, frozenset(others))
+                return Trace(rounding, None, emulated, frozenset(others))
         for (rounding, draw), bug in product(tries, bugs):
             if (found := distance(rounding, bug, draw)) < tolerance:
                 return Trace(rounding, bug, found)
         return None
 
-    def _draw(self, rounding: HonestRounding, call: Call, bug: Variant | None, draw: int) -> Floats:
+    def _draw(self, rounding: KnownRounding, call: Call, bug: Variant | None, draw: int) -> Floats:
         ((graph, _),) = self._model.graphs(rounding.numerics, [call])
         if (key := (graph, bug, draw)) not in self._rows:
             self._progress("Retracing position 0")
-            plan = self._lens.narrow(Plan(graph).for_all_tokens())
-            plan = _shaken(bug.change(plan) if bug else plan, np.random.default_rng(draw))
+            forward = self._projection.narrow(Forward(graph).for_all_tokens())
+            forward = _shaken(bug.change(forward) if bug else forward, np.random.default_rng(draw))
             tokens, calls = [self._token] * REPLICAS, [(REPLICAS, REPLICAS)]
-            values = self._model.run(rounding.numerics, calls, lambda _: plan, tokens)
+            values = self._model.run(rounding.numerics, calls, lambda _: forward, tokens)
             self._rows[key] = values["logits"]
         return self._rows[key]
 
 
-def _shaken(plan: Plan, random: np.random.Generator) -> Plan:
+def _shaken(forward: Forward, random: np.random.Generator) -> Forward:
     """Each token sees only itself, as if it were the first, and has its own float32 errors."""
-    named = plan.graph.named
+    named = forward.graph.named
 
     def unrounded(name: str) -> str:
         return unrounded(named[name].inputs[0]) if isinstance(named[name].op, Round) else name
@@ -102,11 +107,13 @@ def _shaken(plan: Plan, random: np.random.Generator) -> Plan:
     def is_shaken(node: Node) -> bool:
         return isinstance(node.op, Norm | Gate) or node.name in values
 
-    names = [node.name for node in plan.graph.nodes if is_shaken(node)]
-    plan = plan.alter(Attention, lambda op: replace(op, window=1))
-    plan = plan.then(lambda node: [Round(HALF)] * is_shaken(node))  # Places for the functions.
+    names = [node.name for node in forward.graph.nodes if is_shaken(node)]
+    forward = forward.alter(Attention, lambda op: replace(op, window=1))
+    forward = forward.then(
+        lambda node: [Round(HALF)] * is_shaken(node)
+    )  # Places for the functions.
     shakes = dict.fromkeys(names, partial(_shake, random))
-    return replace(plan, functions={**plan.functions, **shakes})
+    return replace(forward, functions={**forward.functions, **shakes})
 
 
 def _shake(random: np.random.Generator, segment: Segment, x: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Evens out honest noise, so that a small bug can be seen beside it.
+"""Evens out rounding noise, so that a small bug can be seen beside it.
 
 Noise is far from even. Some positions are ten times as sensitive as others, each position has a
 few directions that any disturbance excites, and some of those are common to all positions.
@@ -33,7 +33,7 @@ class Shrinking:
         return x + (x @ self._axes.swapaxes(-1, -2) * self._changes) @ self._axes
 
 
-class Metric:
+class Whitening:
     """From `draws` of noise and the logits themselves, each [rows, numbers]."""
 
     def __init__(self, draws: Sequence[Floats], logits: Floats, shared_axes: bool) -> None:

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Fault, Scene, Variant
+from qdiff.diagnosis.catalogue.faults import Conditions, Fault, Variant
 from qdiff.diagnosis.catalogue.roundings import (
     ACTIVATIONS,
     CACHE,
     FLOAT32,
     HALF_PRECISION,
     ORDER,
-    HonestRounding,
+    KnownRounding,
 )
-from qdiff.diagnosis.emulation.emulator import F32, Call
-from qdiff.diagnosis.emulation.forward import Plan
+from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, Call
+from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.results import Operation
 from qdiff.diagnosis.statistics.fit import onset
 from qdiff.diagnosis.statistics.precision import narrowest_float
-from qdiff.diagnosis.statistics.regression import Search, correlation, dot, row_dots
+from qdiff.diagnosis.statistics.regression import FaultSearch, correlation, dot, row_dots
 from qdiff.diagnosis.taps.replay import Replay, stretch
 from qdiff.diagnosis.thresholds import (
     ATTENTION_SLACK,
@@ -49,7 +49,7 @@ def rms(x: Floats) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class OperationFit:
     """How one operation rounds."""
 
     words: str
@@ -59,14 +59,14 @@ class Fit:
     effect: Floats | None = None
 
 
-class Examination:
+class OperationFits:
     def __init__(
-        self, replay: Replay, roundings: Iterable[HonestRounding], calls: Sequence[Call]
+        self, replay: Replay, roundings: Iterable[KnownRounding], calls: Sequence[Call]
     ) -> None:
         self.replay, self._calls = replay, calls
         self.own = {tap: replay.own(tap) for tap in replay.observed}
         self.sizes = {tap: rms(own) for tap, own in self.own.items()}
-        self.fits: dict[str, Fit] = {}
+        self.fits: dict[str, OperationFit] = {}
         self.nearest = dict(self.sizes)
         self.largest = dict.fromkeys(self.own, 0.0)  # Of the common roundings' effects.
 
@@ -76,16 +76,16 @@ class Examination:
         }
         for tap, size in self.sizes.items():
             if size <= self._tolerances[tap]:
-                self.fits[tap] = Fit("float32", (ORDER,), size, matched=True)
+                self.fits[tap] = OperationFit("float32", (ORDER,), size, matched=True)
         for rounding in roundings:
             if rounding is not FLOAT32:
                 self._try(rounding)
         self._allow_narrow_floats()
         self._allow_chaos()
 
-    def operations(self, condemned: Iterable[str] = ()) -> tuple[Operation, ...]:
+    def operations(self, failed: Iterable[str] = ()) -> tuple[Operation, ...]:
         inherited, found = self.replay.inherited(), []
-        fits = {tap: fit for tap, fit in self.fits.items() if tap not in set(condemned)}
+        fits = {tap: fit for tap, fit in self.fits.items() if tap not in set(failed)}
         for tap, size in self.sizes.items():
             layer, op = split_tap(tap)
             left, words = (
@@ -94,7 +94,7 @@ class Examination:
             found.append(Operation(tap, layer, op, size, rms(inherited[tap]), left, words))
         return tuple(found)
 
-    def search(self, tap: str, faults: Iterable[Fault], thorough: bool) -> Search:
+    def search(self, tap: str, faults: Iterable[Fault], thorough: bool) -> FaultSearch:
         """Try bugs on one operation, after taking away the rounding that it is seen to use."""
         error, fit = self.own[tap], self.fits.get(tap)
         error = error if fit is None or fit.effect is None else error - fit.effect
@@ -106,9 +106,11 @@ class Examination:
                 effects[variant] = self._effect(tap, variant)
             return effects[variant]
 
-        search = Search(error, direction, error.shape[1] / DEPENDENT_NUMBERS)
-        scene = Scene(self.replay.model, len(self.replay.run.tokens), onset(self.row_errors(tap)))
-        (search.try_all if thorough else search.try_subtle)(faults, scene)
+        search = FaultSearch(error, direction, error.shape[1] / DEPENDENT_NUMBERS)
+        conditions = Conditions(
+            self.replay.model, len(self.replay.run.tokens), onset(self.row_errors(tap))
+        )
+        (search.try_all if thorough else search.try_subtle)(faults, conditions)
         return search
 
     def row_errors(self, tap: str) -> Floats:
@@ -126,9 +128,9 @@ class Examination:
         return bool(others) and self.sizes[tap] > STANDS_OUT * max(np.median(others), LAST_BIT / 2)
 
     def _effect(self, tap: str, variant: Variant) -> Floats | None:
-        if variant.change(self.replay.plan).prefix:
+        if variant.change(self.replay.forward).prefix:
             return None
-        effect = self.replay.effects(F32, variant.change, [tap])[tap]
+        effect = self.replay.effects(F32_NUMERICS, variant.change, [tap])[tap]
         return (
             effect if min(self._floor(tap), self.sizes[tap]) / 2 < rms(effect) < math.inf else None
         )
@@ -137,18 +139,18 @@ class Examination:
         sums = sum(isinstance(node.op, MatMul | Attention) for node in self.replay.nodes(tap))
         return SUM_TOLERANCE * math.sqrt(sums) if sums else STEP_TOLERANCE
 
-    def _is_open(self, tap: str, rounding: HonestRounding) -> bool:
+    def _is_open(self, tap: str, rounding: KnownRounding) -> bool:
         """Whether to try another rounding. A rare one costs too much on a long stretch."""
         if (fit := self.fits.get(tap)) is None:
             return math.isfinite(self.sizes[tap])
         return not fit.matched and (rounding.common or len(self.replay.nodes(tap)) == 1)
 
-    def _try(self, rounding: HonestRounding) -> None:
+    def _try(self, rounding: KnownRounding) -> None:
         taps = [tap for tap in self.own if self._is_open(tap, rounding)]
         if not taps:
             return
         graph = self.replay.model.graphs(rounding.numerics, self._calls)[0][0]
-        plan = rounding.change(Plan(graph).for_all_tokens())
+        forward = rounding.change(Forward(graph).for_all_tokens())
         for tap, effect in self.replay.effects(rounding.numerics, rounding.change, taps).items():
             own, size = self.own[tap], rms(effect)
             if not self._tolerances[tap] < size < math.inf:
@@ -162,12 +164,12 @@ class Examination:
             if (matched or alike) and (
                 tap not in self.fits or left < BETTER_FIT * self.fits[tap].left
             ):
-                words, causes = _describe(plan, tap, self.replay.given) or (
+                words, causes = _describe(forward, tap, self.replay.given) or (
                     rounding.name,
                     rounding.causes,
                 )
                 words = words if matched else f"about {words}"
-                self.fits[tap] = Fit(words, causes, left, matched, effect)
+                self.fits[tap] = OperationFit(words, causes, left, matched, effect)
 
     def _allow_narrow_floats(self) -> None:
         """Operations in f16 or BF16 round in more places than can be guessed. Bound them."""
@@ -178,7 +180,7 @@ class Examination:
                 bound = slack * math.hypot(rms(shaken), precision)
                 if self.sizes[tap] <= max(bound, self._half_sum_bound(tap)):
                     words = f"{narrow.name} arithmetic"
-                    self.fits[tap] = Fit(words, (HALF_PRECISION,), self.nearest[tap])
+                    self.fits[tap] = OperationFit(words, (HALF_PRECISION,), self.nearest[tap])
 
     def _half_sum_bound(self, tap: str) -> float:
         """A sum that is kept in f16 is rounded once for each term, and so ends as an f16."""
@@ -207,7 +209,9 @@ class Examination:
         for tap, size in self.sizes.items():
             is_long = self.replay.attentions(tap) > 1
             if tap not in self.fits and is_long and size <= RATIOS[1] * self.largest[tap]:
-                self.fits[tap] = Fit("a mixture, over several layers", (), self.nearest[tap])
+                self.fits[tap] = OperationFit(
+                    "a mixture, over several layers", (), self.nearest[tap]
+                )
 
 
 def split_tap(tap: str) -> tuple[int | None, str]:
@@ -217,12 +221,14 @@ def split_tap(tap: str) -> tuple[int | None, str]:
     return int(layer), op
 
 
-def _describe(plan: Plan, tap: str, taps: Iterable[str]) -> tuple[str, tuple[str, ...]] | None:
+def _describe(
+    forward: Forward, tap: str, taps: Iterable[str]
+) -> tuple[str, tuple[str, ...]] | None:
     """The roundings on the way to a tap, in words, and their causes."""
     found: dict[str, str] = {}
-    for node in stretch(plan, tap, set(taps))[0]:
+    for node in stretch(forward, tap, set(taps))[0]:
         match op := node.op:
-            case Round(BlockRounding(name=name)) if node.name in plan.cached:
+            case Round(BlockRounding(name=name)) if node.name in forward.cached:
                 found[f"a {name} cache"] = CACHE
             case Quantize(rounding) | Round(BlockRounding() as rounding):
                 found[f"{rounding.name} activations"] = ACTIVATIONS

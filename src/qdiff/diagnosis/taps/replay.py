@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.emulation.emulator import F32, Call, Executor
-from qdiff.diagnosis.emulation.forward import Change, Plan, given, unchanged
-from qdiff.diagnosis.statistics.projection import Lens
+from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, Call, Emulator
+from qdiff.diagnosis.emulation.forward import Change, Forward, given, unchanged
+from qdiff.diagnosis.statistics.projection import Projection
 from qdiff.graph import Attention, Input, Node
 from qdiff.numerics.rules import Numerics
 from qdiff.runs import Run
@@ -16,12 +16,12 @@ from qdiff.runs import Run
 HEAD = "logits"
 
 
-def stretch(plan: Plan, tap: str, taps: Collection[str]) -> tuple[list[Node], list[str]]:
+def stretch(forward: Forward, tap: str, taps: Collection[str]) -> tuple[list[Node], list[str]]:
     """The nodes from the nearest other taps to `tap`, last first, and those taps."""
     sources: list[str] = []
     nodes, waiting, seen = [], [tap], {tap}
     while waiting:
-        nodes.append(node := plan.graph.named[waiting.pop()])
+        nodes.append(node := forward.graph.named[waiting.pop()])
         for name in node.inputs:
             if name not in seen:
                 seen.add(name)
@@ -32,11 +32,13 @@ def stretch(plan: Plan, tap: str, taps: Collection[str]) -> tuple[list[Node], li
 class Replay:
     """Values are divided by their row's RMS, so that a few huge tokens do not hide the rest."""
 
-    def __init__(self, model: Executor, run: Run, calls: Sequence[Call], lens: Lens | None) -> None:
-        self.model, self.run, self._calls, self._lens = model, run, calls, lens
+    def __init__(
+        self, model: Emulator, run: Run, calls: Sequence[Call], projection: Projection | None
+    ) -> None:
+        self.model, self.run, self._calls, self._projection = model, run, calls, projection
         self._tokens, self.batch_sizes = run.tokens.tolist(), [tokens for tokens, _ in calls]
-        self.plan = Plan(model.graph).for_all_tokens()
-        self.observed = {n: run.taps[n] for n in self.plan.graph.named if n in run.taps}
+        self.forward = Forward(model.graph).for_all_tokens()
+        self.observed = {n: run.taps[n] for n in self.forward.graph.named if n in run.taps}
         count = len(self._tokens)
         # A tap that lacks the first rows cannot be an input of attention, which reads them all.
         last = model.graph.narrow | {f"blk.{len(model.architecture.layers) - 1}.attn"}
@@ -45,11 +47,11 @@ class Replay:
             for name, rows in self.observed.items()
             if len(rows) == count or name in last
         }
-        if lens and "output_norm" in self.given and run.logits is not None:
+        if projection and "output_norm" in self.given and run.logits is not None:
             known = len(run.taps["output_norm"])
-            if lens.positions[0] >= count - known:
-                self.observed[HEAD] = lens.error(run.logits[:, lens.ids[0]]).values
-        self.stretches = {tap: stretch(self.plan, tap, self.given) for tap in self.observed}
+            if projection.positions[0] >= count - known:
+                self.observed[HEAD] = projection.error(run.logits[:, projection.ids[0]]).values
+        self.stretches = {tap: stretch(self.forward, tap, self.given) for tap in self.observed}
 
     def nodes(self, tap: str) -> list[Node]:
         return [node for node in self.stretches[tap][0] if not isinstance(node.op, Input)]
@@ -60,13 +62,13 @@ class Replay:
     @cached_property
     def floats(self) -> dict[str, Floats]:
         """Each operation in float32, on the engine's input."""
-        return self._values(F32, unchanged, self.observed, self.given)
+        return self._values(F32_NUMERICS, unchanged, self.observed, self.given)
 
     def own(self, tap: str) -> Floats:
         return self._relative(tap, self.observed[tap])
 
     def inherited(self) -> dict[str, Floats]:
-        pure = self._values(F32, unchanged, self.observed, {})
+        pure = self._values(F32_NUMERICS, unchanged, self.observed, {})
         return {tap: self._relative(tap, rows) for tap, rows in pure.items()}
 
     def effects(
@@ -85,22 +87,22 @@ class Replay:
             for name, x in self.given.items()
             if name in sources
         }
-        values = self._values(F32, unchanged, taps, {**self.given, **shaken})
+        values = self._values(F32_NUMERICS, unchanged, taps, {**self.given, **shaken})
         return {tap: self._relative(tap, rows) for tap, rows in values.items()}
 
     def _values(
         self, numerics: Numerics, change: Change, taps: Collection[str], inputs: dict[str, Floats]
     ) -> dict[str, Floats]:
-        def forced(plan: Plan) -> Plan:
-            plan = self._lens.narrow(plan) if self._lens else plan
-            return change(plan).forced(tuple(taps), inputs)
+        def forced(forward: Forward) -> Forward:
+            forward = self._projection.narrow(forward) if self._projection else forward
+            return change(forward).forced(tuple(taps), inputs)
 
         if not taps:
             return {}
         named = {given(name): rows for name, rows in inputs.items()}
         values = self.model.run(numerics, self._calls, forced, self._tokens, named)
-        if self._lens and HEAD in values:
-            values[HEAD] = self._lens.error(self._lens.pick(values[HEAD])).values
+        if self._projection and HEAD in values:
+            values[HEAD] = self._projection.error(self._projection.pick(values[HEAD])).values
         return values
 
     def _relative(self, tap: str, values: Floats) -> Floats:

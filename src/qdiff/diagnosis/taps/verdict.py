@@ -8,10 +8,10 @@ import numpy as np
 from qdiff.diagnosis.catalogue.faults import overflow
 from qdiff.diagnosis.catalogue.roundings import ORDER
 from qdiff.diagnosis.results import Diagnosis, Operation
-from qdiff.diagnosis.statistics.projection import Lens
-from qdiff.diagnosis.statistics.regression import Test
-from qdiff.diagnosis.subject import Case
-from qdiff.diagnosis.taps.operations import Examination, split_tap
+from qdiff.diagnosis.statistics.projection import Projection
+from qdiff.diagnosis.statistics.regression import Regression
+from qdiff.diagnosis.subject import Subject
+from qdiff.diagnosis.taps.operations import OperationFits, split_tap
 from qdiff.diagnosis.taps.replay import HEAD, Replay
 from qdiff.diagnosis.taps.reproducer import cut_reproducer
 from qdiff.diagnosis.thresholds import OPERATION_SHARE, STANDS_OUT, TIGHT
@@ -20,14 +20,18 @@ from qdiff.graph import MatMul
 SAVE = "`--reproducer FILE` saves the operation with its inputs."
 
 
-def judge_taps(case: Case, lens: Lens | None) -> Diagnosis:
-    exam = Examination(Replay(case.model, case.run, case.calls, lens), case.roundings, case.calls)
-    hidden = _hidden_bug(case, exam)
-    found = Diagnosis("expected", (), "", "taps", operations=exam.operations(condemned=hidden))
+def taps_verdict(subject: Subject, projection: Projection | None) -> Diagnosis:
+    replayed = OperationFits(
+        Replay(subject.model, subject.run, subject.calls, projection),
+        subject.roundings,
+        subject.calls,
+    )
+    hidden = _hidden_bug(subject, replayed)
+    found = Diagnosis("expected", (), "", "taps", operations=replayed.operations(failed=hidden))
     first = next((operation for operation in found.operations if not operation.healthy), None)
     if first is None:
-        return _healthy(case, exam, found)
-    return _failing(case, exam, first, hidden.get(first.tap), found)
+        return _healthy(subject, replayed, found)
+    return _failing(subject, replayed, first, hidden.get(first.tap), found)
 
 
 def beside_logits(tapped: Diagnosis, whole: Diagnosis) -> Diagnosis:
@@ -52,29 +56,33 @@ def beside_logits(tapped: Diagnosis, whole: Diagnosis) -> Diagnosis:
     return replace(whole.noting(*tapped.evidence), basis="taps", operations=operations)
 
 
-def _hidden_bug(case: Case, exam: Examination) -> dict[str, Test]:
+def _hidden_bug(subject: Subject, replayed: OperationFits) -> dict[str, Regression]:
     """A small bug can pass for a rounding: a loosely matched one in attention, or float32's."""
-    for tap in exam.own:
-        if tap not in exam.fits:
+    for tap in replayed.own:
+        if tap not in replayed.fits:
             break
-        is_loose = not exam.fits[tap].matched and exam.replay.attentions(tap)
-        if not (is_loose or exam.stands_out(tap)):
+        is_loose = not replayed.fits[tap].matched and replayed.replay.attentions(tap)
+        if not (is_loose or replayed.stands_out(tap)):
             continue
-        if test := _named(exam.search(tap, case.faults, thorough=False).best):
+        if test := _named(replayed.search(tap, subject.faults, thorough=False).best):
             return {tap: test}
     return {}
 
 
-def _named(test: Test | None) -> Test | None:
+def _named(test: Regression | None) -> Regression | None:
     return test if test and test.explained > OPERATION_SHARE else None
 
 
 def _failing(
-    case: Case, exam: Examination, first: Operation, test: Test | None, found: Diagnosis
+    subject: Subject,
+    replayed: OperationFits,
+    first: Operation,
+    test: Regression | None,
+    found: Diagnosis,
 ) -> Diagnosis:
-    replay, tap, places = exam.replay, first.tap, len(exam.siblings(first.tap)) + 1
+    replay, tap, places = replayed.replay, first.tap, len(replayed.siblings(first.tap)) + 1
     failures = sum(o.op == first.op and not o.healthy for o in found.operations)
-    reproducer = cut_reproducer(replay, tap, exam.row_errors(tap))
+    reproducer = cut_reproducer(replay, tap, replayed.row_errors(tap))
     found = replace(found, verdict="bug", layer=first.layer, op=first.op, reproducer=reproducer)
     found = found.noting(
         f"On the engine's own input, {tap} is off by {first.own:.2g} (relative RMS), and by "
@@ -88,41 +96,42 @@ def _failing(
 
     if not np.isfinite(replay.observed[tap]).all():
         summary = f"The first values that are not finite are in {tap}."
-        cure = f"{overflow.cure} {SAVE}"
-        return replace(found, causes=(overflow.cause,), summary=summary, next_step=cure)
-    if test := test or _named(exam.search(tap, case.faults, thorough=True).best):
+        fix = f"{overflow.fix} {SAVE}"
+        return replace(found, causes=(overflow.cause,), summary=summary, next_step=fix)
+    if test := test or _named(replayed.search(tap, subject.faults, thorough=True).best):
         found = found.noting(
             f"With {test.variant.words}, {test.explained:.1%} of that squared error goes: the "
             f"slope is {test.slope:.2f} ± {test.uncertainty:.2f}."
         )
         summary = f"The first bad operation is {tap}, which shows {test.variant.words}."
-        cure = f"{test.fault.cure} {SAVE}"
-        return replace(found, causes=(test.fault.cause,), summary=summary, next_step=cure)
+        fix = f"{test.fault.fix} {SAVE}"
+        return replace(found, causes=(test.fault.cause,), summary=summary, next_step=fix)
 
     found = found.doubting(f"A tap that was saved wrongly: {tap} must be in the GGUF's own order.")
     has_product = any(isinstance(node.op, MatMul) for node in replay.nodes(tap))
-    if has_product and failures == places > 1 and first.own < STANDS_OUT * exam.largest[tap]:
+    if has_product and failures == places > 1 and first.own < STANDS_OUT * replayed.largest[tap]:
         summary = f"Every {first.op} has an error of a rounding's size, but of no known rounding."
-        cure = f"Run the engine in floats, if it can. {SAVE}"
-        return replace(found, verdict="inconclusive", summary=summary, next_step=cure)
+        fix = f"Run the engine in floats, if it can. {SAVE}"
+        return replace(found, verdict="inconclusive", summary=summary, next_step=fix)
     summary = f"The first bad operation is {tap}. No bug in the catalogue explains it."
     return replace(found, summary=summary, next_step=f"Debug that operation alone. {SAVE}")
 
 
-def _healthy(case: Case, exam: Examination, found: Diagnosis) -> Diagnosis:
+def _healthy(subject: Subject, replayed: OperationFits, found: Diagnosis) -> Diagnosis:
+    matched = sum(fit.matched for fit in replayed.fits.values())
     found = found.noting(
-        f"Replayed on the engine's own input, {sum(fit.matched for fit in exam.fits.values())} of "
-        f"{len(exam.fits)} taps match a known rounding as closely as float32 can."
+        f"Replayed on the engine's own input, {matched} of "
+        f"{len(replayed.fits)} taps match a known rounding as closely as float32 can."
     )
-    if loose := {split_tap(tap)[1]: None for tap, fit in exam.fits.items() if not fit.matched}:
+    if loose := {split_tap(tap)[1]: None for tap, fit in replayed.fits.items() if not fit.matched}:
         found = found.doubting(f"A bug smaller than the rounding of {', '.join(loose)}.")
     if (last := found.operations[-1].tap) != HEAD:
         found = found.doubting(f"Anything after {last}.")
 
     squares: dict[str, float] = defaultdict(float)
     for operation in found.operations:
-        fit = exam.fits[operation.tap]
-        if forbidden := tuple(cause for cause in fit.causes if cause not in case.allowed):
+        fit = replayed.fits[operation.tap]
+        if forbidden := tuple(cause for cause in fit.causes if cause not in subject.allowed):
             summary = f"{operation.tap} uses {fit.words}, which is not among the allowed roundings."
             place = replace(found, layer=operation.layer, op=operation.op)
             return replace(place, verdict="bug", causes=forbidden, summary=summary)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qdiff.diagnosis.emulation.emulator import Executor
-from qdiff.diagnosis.statistics.effects import Trials
+from qdiff.diagnosis.emulation.emulator import Emulator
+from qdiff.diagnosis.statistics.effects import EffectsCache
 from qdiff.diagnosis.tokens.sampler import Picks
 from qdiff.diagnosis.tokens.verdict import true_picks
 from qdiff.errors import QdiffError
@@ -15,7 +15,7 @@ from qdiff.text.tokenizer import Tokenizer
 RESPLITS = 16  # The most that are tried. Each costs a forward pass.
 
 
-def read_transcript(model: Executor, trials: Trials, prompt: Sequence[int], text: str) -> Run:
+def read_transcript(model: Emulator, cache: EffectsCache, prompt: Sequence[int], text: str) -> Run:
     if not text.strip():
         raise QdiffError("the text is empty. Give what the engine wrote after the prompt.")
     ids = _continuation(model.tokenizer, text)
@@ -24,12 +24,12 @@ def read_transcript(model: Executor, trials: Trials, prompt: Sequence[int], text
             f"the prompt and the text come to {len(prompt) + len(ids)} tokens, which is past the "
             f"model's context of {model.architecture.context}. Give the start of the text."
         )
-    picks, start = true_picks(trials, prompt, ids)[1], 0
+    picks, start = true_picks(cache, prompt, ids)[1], 0
     for _ in range(RESPLITS):
         if not (found := next(_resplits(model.tokenizer, picks, start), None)):
             break
         at, other = found
-        rival, start = true_picks(trials, prompt, other)[1], at + 1
+        rival, start = true_picks(cache, prompt, other)[1], at + 1
         if rival.deficits().sum() < picks.deficits().sum():
             ids, picks = other, rival
     return Run(

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Scene, sampling
+from qdiff.diagnosis.catalogue.faults import Conditions, sampling
 from qdiff.diagnosis.results import Choice, Diagnosis
-from qdiff.diagnosis.statistics.effects import Trial, Trials, Truth
+from qdiff.diagnosis.statistics.effects import Baseline, Effects, EffectsCache
 from qdiff.diagnosis.statistics.projection import Error
-from qdiff.diagnosis.subject import Case
+from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import GARBLED, LEAST_TEMPERATURE, NEAR_TIE, SAMPLED_RANK, TEXT_GAIN
 from qdiff.diagnosis.tokens import sampler
 from qdiff.diagnosis.tokens.sampler import Picks
@@ -26,16 +26,16 @@ SMALL_BUGS = "Any bug too small to change one of these tokens."
 
 
 def true_picks(
-    trials: Trials, prompt: Sequence[int], generated: Sequence[int]
-) -> tuple[Truth, Picks]:
+    cache: EffectsCache, prompt: Sequence[int], generated: Sequence[int]
+) -> tuple[Baseline, Picks]:
     history = [*prompt, *generated]
-    truth = trials.truth(history[:-1], np.arange(len(prompt) - 1, len(history) - 1))
-    return truth, sampler.picks(history, truth.positions, truth.logits)
+    baseline = cache.baseline(history[:-1], np.arange(len(prompt) - 1, len(history) - 1))
+    return baseline, sampler.picks(history, baseline.positions, baseline.logits)
 
 
-def margin_noise(trial: Trial, error: Error) -> Floats:
+def margin_noise(effects: Effects, error: Error) -> Floats:
     """The standard deviation of the difference of two logits, in each row."""
-    sizes = trial.lens.sizes(error)
+    sizes = effects.projection.sizes(error)
     return np.sqrt(2) * np.maximum(sizes, np.median(sizes))  # One draw may be small by luck.
 
 
@@ -50,20 +50,20 @@ def choices(picks: Picks, noise: Floats) -> tuple[Choice, ...]:
     return tuple(Choice(*row) for row in zip(*(x.tolist() for x in columns), strict=True))
 
 
-def judge_text(case: Case) -> Diagnosis:
-    run = case.run
+def text_verdict(subject: Subject) -> Diagnosis:
+    run = subject.run
     if not run.generated:
         raise QdiffError(
             f"{run.name} has no logits, taps or generated tokens, so there is nothing to judge. "
             "Save logits too, or prompt_length."
         )
-    truth, picks = true_picks(case.trials, run.prompt, run.generated)
-    trial = case.trials.trial(truth, picks.ids)
+    baseline, picks = true_picks(subject.cache, run.prompt, run.generated)
+    effects = subject.cache.effects(baseline, picks.ids)
     noises = {
-        rounding: margin_noise(trial, error)
-        for rounding in case.roundings
-        if rounding.common and case.allowed.issuperset(rounding.causes)
-        if (error := trial.honest(rounding, case.calls))
+        rounding: margin_noise(effects, error)
+        for rounding in subject.roundings
+        if rounding.common and subject.allowed.issuperset(rounding.causes)
+        if (error := effects.emulated(rounding, subject.calls))
     }
     noises = dict(sorted(noises.items(), key=lambda item: item[1].mean()))
     widest = [*noises.values()][-1]
@@ -77,12 +77,12 @@ def judge_text(case: Case) -> Diagnosis:
         return replace(found, verdict="identical", summary=summary, not_ruled_out=(SMALL_BUGS,))
 
     worst = int((deficits / widest).argmax())
-    token, rival = (case.model.tokenizer.piece(int(i)) for i in picks.ids[worst, :2])
+    token, rival = (subject.model.tokenizer.piece(int(i)) for i in picks.ids[worst, :2])
     evidence = (
         f"{forks} of {count} tokens are not the reference's best, and {(deficits > slack).sum()} "
         "of those are beyond a near tie.",
         f"The furthest is token {worst + 1}: {token!r} is {deficits[worst]:.3g} behind {rival!r}, "
-        f"where honest rounding moves a margin by about {widest[worst]:.2g}.",
+        f"where rounding moves a margin by about {widest[worst]:.2g}.",
     )
     found = replace(found, evidence=evidence)
     if covering := [r for r, noise in noises.items() if (deficits <= NEAR_TIE * noise).all()]:
@@ -94,18 +94,20 @@ def judge_text(case: Case) -> Diagnosis:
             evidence=(*evidence, f"The least rounding that allows this is {covering[0].name}."),
             not_ruled_out=(SMALL_BUGS,),
         )
-    return _explain(case, trial, picks, slack, found)
+    return _explain(subject, effects, picks, slack, found)
 
 
-def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagnosis) -> Diagnosis:
+def _explain(
+    subject: Subject, effects: Effects, picks: Picks, slack: Floats, found: Diagnosis
+) -> Diagnosis:
     """Why some tokens are beyond a near tie: the prompt, the sampler, then the arithmetic."""
 
-    def bug(cause: str, summary: str, cure: str) -> Diagnosis:
-        return replace(found, verdict="bug", causes=(cause,), summary=summary, next_step=cure)
+    def bug(cause: str, summary: str, fix: str) -> Diagnosis:
+        return replace(found, verdict="bug", causes=(cause,), summary=summary, next_step=fix)
 
     deficits = picks.deficits()
     misses, temperature = int((deficits > slack).sum()), picks.temperature()
-    if reading := _other_reading(case, slack):
+    if reading := _other_reading(subject, slack):
         if reading.is_bug:
             return bug(readings.CAUSE, reading.words, readings.CURE)
         return replace(
@@ -115,7 +117,7 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
             next_step=readings.TEMPLATE_CURE,
             not_ruled_out=(SMALL_BUGS,),
         )
-    if case.greedy is False and temperature:
+    if subject.greedy is False and temperature:
         summary = f"The text is a plausible sample at a temperature near {temperature}."
         return replace(
             found,
@@ -125,23 +127,23 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
         )
     if misses > 1 and (penalty := picks.penalty(slack)):
         summary = f"The text is greedy under a repeat penalty of about {penalty}."
-        return bug(sampling.cause, summary, sampling.cure)
+        return bug(sampling.cause, summary, sampling.fix)
 
     fitting = []
-    for fault in case.faults:
-        for variant in fault.variants(Scene(case.model, len(trial.tokens))):
-            if effect := trial.effect(variant):
+    for fault in subject.faults:
+        for variant in fault.variants(Conditions(subject.model, len(effects.tokens))):
+            if effect := effects.effect(variant):
                 left = picks.deficits(picks.logits + effect.values)
                 if (left <= slack).all():
                     fitting.append((left.sum(), fault, variant))
     fitting.sort(key=lambda fit: fit[0])
     if fitting and misses > 1 and fitting[0][0] < deficits.sum() / TEXT_GAIN:
         _, fault, variant = fitting[0]
-        return bug(fault.cause, f"The text is greedy with {variant.words}.", fault.cure)
+        return bug(fault.cause, f"The text is greedy with {variant.words}.", fault.fix)
     if misses > 2 and temperature and temperature >= LEAST_TEMPERATURE:
         summary = f"The text is not greedy: it looks sampled at a temperature near {temperature}."
         doubt = "A bug that leaves the text fluent, a 4-bit cache or another prompt."
-        return replace(bug(sampling.cause, summary, sampling.cure), not_ruled_out=(doubt,))
+        return replace(bug(sampling.cause, summary, sampling.fix), not_ruled_out=(doubt,))
     if misses > 2 and (picks.ranks() >= SAMPLED_RANK).mean() > GARBLED:
         summary = "The text is far from anything that this model writes after this prompt."
         return replace(
@@ -153,12 +155,14 @@ def _explain(case: Case, trial: Trial, picks: Picks, slack: Floats, found: Diagn
     return replace(found, summary=summary, not_ruled_out=tuple(doubts))
 
 
-def _other_reading(case: Case, slack: Floats) -> Remark | None:
-    if case.meant is None or case.tokens_seen:
+def _other_reading(subject: Subject, slack: Floats) -> Remark | None:
+    if subject.meant is None or subject.tokens_seen:
         return None
     fits = []
-    for remark, ids in readings.other_readings(case.model.file, case.model.tokenizer, case.meant):
-        deficits = true_picks(case.trials, ids, case.run.generated)[1].deficits()
+    for remark, ids in readings.other_readings(
+        subject.model.file, subject.model.tokenizer, subject.meant
+    ):
+        deficits = true_picks(subject.cache, ids, subject.run.generated)[1].deficits()
         if (deficits <= slack).all():
             fits.append((deficits.sum(), remark))
     return min(fits, key=lambda fit: fit[0])[1] if fits else None

@@ -123,7 +123,7 @@ def _operations(operations: Sequence[Operation]) -> Content:
     return section(
         "Error by layer and operation",
         tag("div", grid("Its own", True), grid("Inherited from its input", False), class_="pair"),
-        tag("figcaption", scale, tag("span", tag("i", class_="bad"), "no honest rounding fits")),
+        tag("figcaption", scale, tag("span", tag("i", class_="bad"), "no known rounding fits")),
         tag("details", tag("summary", "Figures and roundings"), _roundings(operations)),
         note="Each operation is replayed on the engine's own input. Errors are relative RMS.",
     )
@@ -134,7 +134,7 @@ def _cell(operation: Operation | None, is_own: bool, span: int | None = None) ->
         return tag("td", class_="absent")
     title = (
         f"{operation.tap}: own {operation.own:.1e}, inherited {operation.inherited:.1e}; "
-        f"{operation.rounding or 'no honest rounding fits'}"
+        f"{operation.rounding or 'no known rounding fits'}"
     )
     if is_own and not operation.healthy:
         return tag("td", class_="bad", title=title, colspan=span)
@@ -194,6 +194,4 @@ def _spreads(found: Diagnosis, error: float) -> Content:
         title = f"{spread.error:.2g}, correlation with the run {spread.correlation:.2f}"
         plot.dot(spread.error, row, "good" if spread.fits else "muted", title, radius=4.5)
     legend = [("fits the run", "good")] * any(spread.fits for spread in spreads)
-    return section(
-        "Honest roundings on these tokens", plot.render("The error of each rounding", legend)
-    )
+    return section("Roundings on these tokens", plot.render("The error of each rounding", legend))

@@ -50,7 +50,7 @@ def _spreads(diagnosis: Diagnosis) -> RenderableType:
         for s in sorted(spreads[:SHOWN], key=lambda spread: spread.error)
     ]
     head = "rounding", "RMS error", "correlation with the run", ""
-    return section("Honest roundings on these tokens", table(head, rows))
+    return section("Roundings on these tokens", table(head, rows))
 
 
 def _hypotheses(diagnosis: Diagnosis) -> RenderableType:
