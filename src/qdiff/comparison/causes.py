@@ -7,9 +7,8 @@ two still differ. What is left at the end must be as small as a change in the or
 import os
 from dataclasses import dataclass, replace
 
-from qdiff.comparison.distance import distance
-from qdiff.comparison.results import Distance, Side
-from qdiff.comparison.trials import Trials
+from qdiff.comparison.results import Side
+from qdiff.comparison.setups import SetupRunner
 from qdiff.diagnosis.catalogue.roundings import ACTIVATIONS, HALF_PRECISION, ORDER
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.diagnosis.thresholds import FLOAT32_NOISE
