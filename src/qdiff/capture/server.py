@@ -22,7 +22,7 @@ from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.chat import Message
 from qdiff.text.prompt import Prompt, build_prompt
-from qdiff.text.readings import Meant
+from qdiff.text.readings import IntendedPrompt
 
 TOP = 20  # The most that Ollama and the OpenAI API give.
 GREETING_SECONDS, ANSWER_SECONDS = 10, 1800
@@ -76,13 +76,13 @@ class Server:
             raise QdiffError("ask a server for at least one token, and one log-probability.")
         tokenizer, turns = self._reader.tokenizer, []
         if isinstance(prompt, str | None):
-            meant = Meant(
+            meant = IntendedPrompt(
                 build_prompt(self.file, tokenizer, text=prompt, messages=messages), prompt
             )
             if meant.prompt.templated:
                 turns = [*messages, *([{"role": "user", "content": prompt}] if prompt else [])]
         else:
-            meant = Meant(as_prompt(prompt, self.file, tokenizer))
+            meant = IntendedPrompt(as_prompt(prompt, self.file, tokenizer))
 
         sampler: dict[str, object] = {"temperature": 0}
         if not keep_penalties:
@@ -102,7 +102,7 @@ class Server:
 
     def _llama_server(
         self,
-        meant: Meant,
+        meant: IntendedPrompt,
         turns: list[Message],
         count: int,
         top: int,
@@ -123,7 +123,7 @@ class Server:
 
     def _ollama(
         self,
-        meant: Meant,
+        meant: IntendedPrompt,
         turns: list[Message],
         count: int,
         top: int,
@@ -143,7 +143,7 @@ class Server:
 
     def _openai(
         self,
-        meant: Meant,
+        meant: IntendedPrompt,
         turns: list[Message],
         count: int,
         top: int,

@@ -13,7 +13,7 @@ from qdiff.files.model_file import ModelFile
 from qdiff.reports.terminal.diagnosis import as_json, report
 from qdiff.runs import load_run
 from qdiff.text.prompt import read_text
-from qdiff.text.readings import Meant
+from qdiff.text.readings import IntendedPrompt
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -82,5 +82,7 @@ def main(args: Namespace) -> int:
     return STATUS[diagnosis.verdict]
 
 
-def _meant(args: Namespace, file: ModelFile) -> Meant:
-    return Meant(options.prompt_of(args, file), read_text(args.file) if args.file else args.prompt)
+def _meant(args: Namespace, file: ModelFile) -> IntendedPrompt:
+    return IntendedPrompt(
+        options.prompt_of(args, file), read_text(args.file) if args.file else args.prompt
+    )

@@ -30,7 +30,7 @@ from qdiff.runs.reading import check_run
 from qdiff.sources import open_model
 from qdiff.text import readings
 from qdiff.text.prompt import Prompt
-from qdiff.text.readings import Meant, Remark
+from qdiff.text.readings import IntendedPrompt, Remark
 
 Path = str | os.PathLike[str]
 
@@ -78,7 +78,7 @@ class Judge:
         self,
         run: Run | Path,
         *,
-        prompt: str | Prompt | Meant | None = None,
+        prompt: str | Prompt | IntendedPrompt | None = None,
         greedy: bool | None = None,
     ) -> Diagnosis:
         """Judge a run or a run file.
@@ -90,7 +90,7 @@ class Judge:
         if subject.run.text and not (
             subject.run.generated or subject.run.taps or has_rows(subject.run)
         ):
-            meant = subject.meant or Meant(Prompt("", tuple(subject.run.prompt)))
+            meant = subject.meant or IntendedPrompt(Prompt("", tuple(subject.run.prompt)))
             return self.diagnose_text(meant, subject.run.text, greedy=subject.greedy)
         remarks = [(readings.CAUSE, self._check_tokens(subject))]
         seen = (
@@ -106,10 +106,10 @@ class Judge:
         return self._within_catalogue(found)
 
     def diagnose_text(
-        self, prompt: str | Prompt | Meant, text: str, *, greedy: bool | None = None
+        self, prompt: str | Prompt | IntendedPrompt, text: str, *, greedy: bool | None = None
     ) -> Diagnosis:
         """Judge from a prompt and the text that came out, with no more."""
-        meant = Meant.of(prompt, self.file, self._model.tokenizer)
+        meant = IntendedPrompt.of(prompt, self.file, self._model.tokenizer)
         run = read_transcript(self._model, self._cache, meant.prompt.ids, text)
         subject = replace(self._subject(run, meant, greedy), tokens_seen=False)
         return self._within_catalogue(text_verdict(subject))
@@ -135,20 +135,20 @@ class Judge:
         causes = (c for c in found.causes if c in self.catalogue or c in ROUNDING_CAUSES)
         return replace(found, causes=tuple(causes))
 
-    def _read(self, run: Run | Path, prompt: str | Prompt | Meant | None = None) -> Run:
+    def _read(self, run: Run | Path, prompt: str | Prompt | IntendedPrompt | None = None) -> Run:
         if not isinstance(run, Run):
             return load_run(run, self.file, prompt=prompt)
         check_run(run, self.file)
         return run
 
     def _subject(
-        self, run: Run | Path, prompt: str | Prompt | Meant | None, greedy: bool | None
+        self, run: Run | Path, prompt: str | Prompt | IntendedPrompt | None, greedy: bool | None
     ) -> Subject:
         run, meant = self._read(run, prompt), None
         if prompt is not None:
-            meant = Meant.of(prompt, self.file, self._model.tokenizer)
+            meant = IntendedPrompt.of(prompt, self.file, self._model.tokenizer)
         elif run.prompt_text:
-            meant = Meant.of_text(run.prompt_text, self.file, self._model.tokenizer)
+            meant = IntendedPrompt.of_text(run.prompt_text, self.file, self._model.tokenizer)
         if greedy is None and (run.followed or run.sampling):
             greedy = not run.followed and run.sampling is not None and not run.sampling.temperature
         faults = tuple(fault for cause, fault in FAULTS.items() if cause in self.catalogue)

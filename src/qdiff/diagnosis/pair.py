@@ -14,7 +14,7 @@ from qdiff.errors import QdiffError
 from qdiff.runs import Run
 from qdiff.text import readings
 from qdiff.text.prompt import Prompt
-from qdiff.text.readings import Meant
+from qdiff.text.readings import IntendedPrompt
 
 ORDINALS = "first", "second"
 
@@ -110,12 +110,14 @@ def _row(run: Run, index: int) -> tuple[Integers, Floats]:
     return run.top_ids[index][known], run.top_logprobs[index][known]
 
 
-def _same_text(model: Emulator, a: Run, b: Run) -> Meant | None:
+def _same_text(model: Emulator, a: Run, b: Run) -> IntendedPrompt | None:
     """Two splits of one text: the file's tokenizer says which is right."""
     try:
         text = model.tokenizer.decode(a.prompt)
         if text == model.tokenizer.decode(b.prompt):
-            return Meant(Prompt(text, tuple(readings.encode_decoded(model.tokenizer, text))))
+            return IntendedPrompt(
+                Prompt(text, tuple(readings.encode_decoded(model.tokenizer, text)))
+            )
     except QdiffError:  # The file has no tokenizer that qdiff can use.
         pass
     return None

@@ -10,14 +10,14 @@ from qdiff.diagnosis.catalogue.roundings import KnownRounding
 from qdiff.diagnosis.emulation.emulator import Call, Emulator
 from qdiff.diagnosis.statistics.effects import EffectsCache
 from qdiff.runs import Run
-from qdiff.text.readings import Meant
+from qdiff.text.readings import IntendedPrompt
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
     model: Emulator
     run: Run
-    meant: Meant | None
+    meant: IntendedPrompt | None
     greedy: bool | None  # Whether the engine was to choose greedily. None if nobody said.
     roundings: tuple[KnownRounding, ...]
     faults: tuple[Fault, ...]

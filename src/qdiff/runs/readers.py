@@ -12,12 +12,14 @@ from qdiff.runs.replies import parse_chunks, read_reply
 from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, read_text
-from qdiff.text.readings import Meant
+from qdiff.text.readings import IntendedPrompt
 
 DEBUG_ENDINGS = ("-tokens.bin", "-prompt.txt", ".bin", ".txt")
 
 
-def read_foreign(path: Path, file: ModelFile | None, prompt: str | Prompt | Meant | None) -> Run:
+def read_foreign(
+    path: Path, file: ModelFile | None, prompt: str | Prompt | IntendedPrompt | None
+) -> Run:
     try:
         with path.open("rb") as stream:
             start = stream.read(64)
@@ -73,7 +75,9 @@ def _llama_debug(tokens_path: Path) -> Run:
     return Run(np.frombuffer(tokens, "<i4"), np.frombuffer(logits, "<f4"), engine="llama-debug")
 
 
-def _response(path: Path, file: ModelFile | None, prompt: str | Prompt | Meant | None) -> Run:
+def _response(
+    path: Path, file: ModelFile | None, prompt: str | Prompt | IntendedPrompt | None
+) -> Run:
     if file is None:
         raise QdiffError(f"{path} is a server's response, which needs its model. Give that too.")
     try:

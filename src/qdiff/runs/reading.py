@@ -21,7 +21,7 @@ from qdiff.runs.containers import read_container
 from qdiff.runs.run import ARRAYS, LOGPROB_SLACK, NOTES, NUMBERS, VERSION, Run
 from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
-from qdiff.text.readings import Meant
+from qdiff.text.readings import IntendedPrompt
 
 TAP = re.compile(r"embed|output_norm|blk\.\d+\.\w+", re.ASCII)
 
@@ -34,7 +34,7 @@ def load_run(
     path: str | os.PathLike[str],
     model: str | os.PathLike[str] | ModelFile | None = None,
     *,
-    prompt: str | Prompt | Meant | None = None,
+    prompt: str | Prompt | IntendedPrompt | None = None,
 ) -> Run:
     """Read a run file. With `model`, refuse one that cannot be that model's.
 
@@ -54,7 +54,9 @@ def load_tokens(path: Path, file: ModelFile) -> Run:
     return run
 
 
-def _read(path: Path, file: ModelFile | None, prompt: str | Prompt | Meant | None = None) -> Run:
+def _read(
+    path: Path, file: ModelFile | None, prompt: str | Prompt | IntendedPrompt | None = None
+) -> Run:
     contents = read_container(path)
     if contents is None:
         from qdiff.runs.readers import read_foreign

@@ -10,7 +10,7 @@ from qdiff.files.model_file import ModelFile
 from qdiff.runs.replies import Reply, TokenLogprob
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt, build_prompt
-from qdiff.text.readings import Meant, other_readings
+from qdiff.text.readings import IntendedPrompt, other_readings
 from qdiff.text.tokenizer import Tokenizer
 
 LOST = "\ufffd".encode()  # What JSON leaves of a token that is part of a character.
@@ -24,7 +24,7 @@ class ResponseReader:
         """The prompt for a text that has been through a template."""
         return build_prompt(self.file, self.tokenizer, text=text, raw=True)
 
-    def run(self, reply: Reply, prompt: str | Prompt | Meant | None) -> Run:
+    def run(self, reply: Reply, prompt: str | Prompt | IntendedPrompt | None) -> Run:
         prompt_ids, prompt_text = self._prompt(reply, prompt)
         generated, rows = self._continuation(reply)
         if not generated and not reply.text:
@@ -46,7 +46,7 @@ class ResponseReader:
         )
 
     def _prompt(
-        self, reply: Reply, prompt: str | Prompt | Meant | None
+        self, reply: Reply, prompt: str | Prompt | IntendedPrompt | None
     ) -> tuple[list[int], str | None]:
         """The ids that the server read, and their text if that is known."""
         if reply.prompt_ids:
@@ -57,7 +57,7 @@ class ResponseReader:
             prompt = self.whole_prompt(reply.prompt_text)
         if prompt is None:
             raise QdiffError("the response does not say what the prompt was. Give it with -p.")
-        meant = Meant.of(prompt, self.file, self.tokenizer)
+        meant = IntendedPrompt.of(prompt, self.file, self.tokenizer)
         if reply.prompt_count in (None, len(meant.prompt.ids)):
             return list(meant.prompt.ids), meant.prompt.text or None
         for remark, ids in other_readings(self.file, self.tokenizer, meant):

@@ -26,25 +26,29 @@ class Remark:
 
 
 @dataclass(frozen=True)
-class Meant:
+class IntendedPrompt:
     """The prompt that the user meant, and the message inside it if that is known."""
 
     prompt: Prompt
     message: str | None = None
 
     @classmethod
-    def of(cls, prompt: "str | Prompt | Meant", file: ModelFile, tokenizer: Tokenizer) -> "Meant":
+    def of(
+        cls, prompt: "str | Prompt | IntendedPrompt", file: ModelFile, tokenizer: Tokenizer
+    ) -> "IntendedPrompt":
         if isinstance(prompt, str):
             return cls(build_prompt(file, tokenizer, text=prompt), prompt)
-        return prompt if isinstance(prompt, Meant) else cls(prompt)
+        return prompt if isinstance(prompt, IntendedPrompt) else cls(prompt)
 
     @classmethod
-    def of_text(cls, text: str, file: ModelFile, tokenizer: Tokenizer) -> "Meant":
+    def of_text(cls, text: str, file: ModelFile, tokenizer: Tokenizer) -> "IntendedPrompt":
         """From all that the engine was to tokenize, after any template."""
         return cls(build_prompt(file, tokenizer, text=text, raw=True))
 
 
-def check_tokens(tokenizer: Tokenizer, ids: Sequence[int], meant: Meant | None) -> Remark | None:
+def check_tokens(
+    tokenizer: Tokenizer, ids: Sequence[int], meant: IntendedPrompt | None
+) -> Remark | None:
     """`ids` start with the engine's prompt. Without `meant`, only plain mistakes count."""
     ids = list(ids)
     if meant and tuple(ids[: len(meant.prompt.ids)]) == meant.prompt.ids:
@@ -64,7 +68,9 @@ def check_tokens(tokenizer: Tokenizer, ids: Sequence[int], meant: Meant | None) 
     return Remark(NO_BOS) if lacks_bos else None
 
 
-def _against(tokenizer: Tokenizer, ids: list[int], meant: Meant, lacks_bos: bool) -> Remark:
+def _against(
+    tokenizer: Tokenizer, ids: list[int], meant: IntendedPrompt, lacks_bos: bool
+) -> Remark:
     wanted = list(meant.prompt.ids)
     if lacks_bos and wanted[0] == tokenizer.bos:
         return Remark(NO_BOS, True)
@@ -110,7 +116,7 @@ def _split_otherwise(tokenizer: Tokenizer, ids: list[int], wanted: list[int]) ->
 
 
 def other_readings(
-    file: ModelFile, tokenizer: Tokenizer, meant: Meant
+    file: ModelFile, tokenizer: Tokenizer, meant: IntendedPrompt
 ) -> Iterator[tuple[Remark, list[int]]]:
     """What an engine that shows no tokens may have made of the prompt."""
     prompt, ids = meant.prompt, list(meant.prompt.ids)
