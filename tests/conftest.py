@@ -2,9 +2,20 @@ import functools
 
 import numpy as np
 import pytest
+from support.skips import pytest_unconfigure  # noqa: F401
 
 from qdiff.making.demo import demo_file
 from qdiff.making.seeded import write_seeded
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_terminal():
+    """Reports and help wrap and colour alike in every terminal, in child processes too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "100")
+        for name in "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE":
+            patch.delenv(name, raising=False)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -2,12 +2,15 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 from support import peers
 
 import qdiff
 from qdiff.cli import main
+from qdiff.reports.terminal.layout import render
+from qdiff.reports.terminal.speed import speed_report
 
 SMALL = {"prompt": 8, "generated": 2, "threads": 1}
 
@@ -50,6 +53,16 @@ def test_the_command_drives_real_llama_bench(seeded, capsys):
 def test_the_report_labels_an_emulation(seeded, capsys):
     assert main(["bench", "candle-cpu", "-m", str(seeded()), "-p", "4", "-n", "1", "-r", "1"]) == 0
     assert "candle-cpu (emulated)" in capsys.readouterr().out
+
+
+def test_the_label_survives_any_speed_and_a_narrow_terminal(seeded):
+    speeds = qdiff.bench(seeded(), ["candle-cpu"], rounds=1, **SMALL)
+    for rate in 0.1, 1e9:
+        timed = replace(speeds, ours=tuple(replace(t, samples=(rate,)) for t in speeds.ours))
+        pages = {width: render(*speed_report([timed]), width=width) for width in range(20, 101, 10)}
+        for width, page in pages.items():
+            assert "emulated  candle-cpu" in page
+            assert width < 50 or page.count("candle-cpu (emulated)") == 2
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,10 @@ def section(title: Cell, *body: RenderableType) -> Group:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[Cell]], align: str = "") -> Table:
-    """`align` has "l" or "r" for each column. By default all but the first go right."""
+    """`align` has "l" or "r" for each column. By default all but the first go right.
+
+    "L" is a column whose cells stay on one line, while the others wrap.
+    """
     align = align or "l".ljust(len(head), "r")
     result = Table(
         box=box.SIMPLE_HEAD,
@@ -59,8 +62,12 @@ def table(head: Sequence[str], rows: Iterable[Sequence[Cell]], align: str = "") 
         border_style=QUIET,
     )
     for title, side in zip(head, align, strict=True):
-        justify = "left" if side == "l" else "right"
-        result.add_column(paragraph(title), justify=justify, overflow="fold")  # type: ignore[arg-type]
+        result.add_column(
+            paragraph(title),
+            justify="right" if side == "r" else "left",
+            overflow="fold",
+            no_wrap=side == "L",
+        )
     for row in rows:
         result.add_row(*map(paragraph, row))
     return result

@@ -30,9 +30,12 @@ def speed_report(results: Sequence[Speeds]) -> Iterator[RenderableType]:
                 ]
             )
         head = ["", "engine", "tokens/s", "range", "of peer" if speeds.peers else "", ""]
-        yield section(speeds.model, table(head, rows, align="llrrrl"))
+        yield section(speeds.model, table(head, rows, align="lLrrrl"))
 
     lines = [("qdiff on", detail) for detail in dict.fromkeys(t.detail for t in results[0].ours)]
+    # A terminal too narrow for the table cuts its labels, but not these.
+    engines = dict.fromkeys(timing.engine for timing in results[0].ours)
+    lines += [("emulated", engine) for engine in engines if Setup.parse(engine).emulated]
     for (engine, peer), phases in ratios.items():
         means = (f"{phase} {statistics.geometric_mean(r):.2f}x" for phase, r in phases.items())
         lines.append(("geometric mean", f"{engine} against {peer}: {', '.join(means)}"))
