@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
 from support import peers
@@ -41,8 +42,10 @@ def assert_agrees_with_llama_cpp(model, text, folder, special=True):
 
 
 def tiny(model="gpt2", tokens=("a", "b", "ab"), **keys):
-    keys = {"model": model, "tokens": list(tokens), "merges": ["a b"], "pre": "qwen2"} | keys
-    return Tokenizer(ModelFile({KEY + k: v for k, v in keys.items() if v is not None}, {}))
+    keys = {"model": model, "tokens": tokens, "merges": ["a b"], "pre": "qwen2"} | keys
+    metadata = {KEY + key: value for key, value in keys.items() if value is not None}
+    embeddings = SimpleNamespace(shape=(len(tokens or "abc"), 8))
+    return Tokenizer(ModelFile(metadata, {"token_embd.weight": embeddings}))
 
 
 @pytest.fixture(scope="module")
@@ -94,14 +97,14 @@ def wordless():
 @pytest.mark.parametrize(
     "name",
     "llama-spm llama-bpe qwen2 deepseek-coder deepseek-llm phi-3 "  # noqa: SIM905
-    "gpt-2 mpt refact starcoder command-r".split(),
+    "gpt-2 mpt refact starcoder command-r qwen35 gemma-4".split(),
 )
 def test_ids_equal_the_vocabulary_cases_of_llama_cpp(name):
     path = vocabulary(name)
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     tokenizer = Tokenizer(open_model(path))
-    ids = [tokenizer.encode(text, special=False) for text in texts[:-1]]
+    ids = [tokenizer.encode(text, special=False) for text in texts[: len(lines)]]
     assert len(ids) > 40
     assert ids == [list(map(int, line.split())) for line in lines]
 
@@ -115,6 +118,40 @@ def test_a_megabyte_in_gemmas_vocabulary_equals_llama_cpp(gemma, tmp_path):
     assert_agrees_with_llama_cpp(gemma, mixed_text(MEGABYTE), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35", "refact"])
+def test_todays_vocabularies_equal_llama_cpp_with_all_their_special_tokens(name, tmp_path):
+    metadata = open_model(vocabulary(name)).metadata
+    kinds = zip(metadata[KEY + "tokens"], metadata[KEY + "token_type"], strict=True)
+    specials = [token for token, kind in kinds if kind in (3, 4)]
+    text = mixed_text(100_000) + " a".join(specials) + "".join(specials) + "</s>"
+    assert_agrees_with_llama_cpp(vocabulary(name), text, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        "<|end|> <|return|> <|call|> <|start|> <|channel|> <|endoftext|>",  # gpt-oss
+        "<|end|> <|endoftext|> <|user|>",  # Phi
+        "<|im_end|> <|tool_call_end|> <|endoftext|>",  # LFM2, Nemotron
+        "<｜end▁of▁sentence｜> <｜fim▁begin｜> <｜User｜>",
+        "</s> [INST] [TOOL_CALLS]",
+        "<|end_of_text|> <|end_of_role|> <fim_pad> <reponame>",  # Granite
+    ],
+)
+def test_each_familys_end_tokens_are_those_of_llama_cpp(ends, wordless, tmp_path):
+    _, metadata = wordless
+    tokens = metadata[KEY + "tokens"][:256]
+    keys = {
+        KEY + "pre": "gpt-4o",
+        KEY + "merges": metadata[KEY + "merges"][:1],
+        KEY + "tokens": tokens + ends.split(),
+        KEY + "token_type": [1] * len(tokens) + [3] * len(ends.split()),
+    }
+    model = write_gguf(tmp_path / "vocabulary.gguf", metadata | keys)
+    for special in True, False:
+        assert_agrees_with_llama_cpp(model, ends, tmp_path, special)
+
+
 @pytest.mark.parametrize(
     ("name", "special"), [("llama-spm", False), ("mpt", False), ("phi-3", True)]
 )
@@ -122,10 +159,12 @@ def test_special_tokens_are_found_as_llama_cpp_finds_them(name, special, tmp_pat
     assert_agrees_with_llama_cpp(vocabulary(name), mixed_text(30_000), tmp_path, special)
 
 
-# The build of llama.cpp that the tests use is older than MiniCPM5.
-@pytest.mark.parametrize("name", [name for name in PRETOKENIZERS if name != "minicpm5"])
+# The build of llama.cpp that the tests use is older than these two.
+@pytest.mark.parametrize("name", [n for n in PRETOKENIZERS if n not in ("minicpm5", "glm5")])
 def test_each_pretokenizer_cuts_as_llama_cpp_does(name, wordless, tmp_path):
     text, metadata = wordless
+    if PRETOKENIZERS[name] == PRETOKENIZERS["deepseek-v3"]:
+        text = text.replace("~", "^")  # That build takes no tilde for a symbol. Later ones do.
     model = write_gguf(tmp_path / "vocabulary.gguf", metadata | {KEY + "pre": name})
     assert_agrees_with_llama_cpp(model, text, tmp_path)
 
@@ -172,9 +211,28 @@ def test_a_pretokenizer_is_never_guessed_and_decoding_needs_none(pre, cause):
 
 
 @pytest.mark.parametrize(
+    ("keys", "text", "cause"),
+    [
+        ({"model": "none", "tokens": None}, "[1][0]", "has no tokenizer"),
+        ({"model": None, "tokens": None}, "[1][0]", "has no tokenizer"),
+        ({"model": None, "tokens": ["Ġ", "a", "b"]}, "a ", "has no tokenizer"),
+        ({"model": "t5", "tokens": ["▁b", "a", "c"]}, "a b", "tokenizer 't5'"),
+        ({"normalizer.lowercase": True}, "ba", "sets 'tokenizer.ggml.normalizer.lowercase'"),
+    ],
+)
+def test_ids_need_no_tokenizer(keys, text, cause):
+    tokenizer = tiny(eos_token_id=2, **keys)
+    assert (tokenizer.decode([1, 0]), tokenizer.stop_ids, len(tokenizer)) == (text, {2}, 3)
+    assert tiny().can_encode
+    assert not tokenizer.can_encode
+    with pytest.raises(QdiffError, match=f"{cause}.*--tokens"):
+        tokenizer.encode("a")
+
+
+@pytest.mark.parametrize(
     ("act", "cause"),
     [
-        (lambda: tiny("bert"), "tokenizer 'bert'"),
+        (lambda: tiny("bert").encode("a"), "tokenizer 'bert'"),
         (lambda: tiny().decode([3]), "no token 3.* 0 to 2"),
         (lambda: tiny().piece(-1), "no token -1"),
         (lambda: tiny().encode("a\udcff"), "not valid Unicode at character 2"),

@@ -13,6 +13,7 @@ from qdiff.errors import QdiffError
 from qdiff.text.pretokenizers import Pretokenizer
 
 SPACE = "▁"  # as SentencePiece spells it
+_MAX_KNOWN_WORDS, _MAX_KNOWN_LENGTH = 1 << 16, 32
 
 # GPT-2 spells each byte as a visible character: itself if it is one, or else one from U+0100 on.
 _HIDDEN = [*range(33), *range(127, 161), 173]
@@ -50,58 +51,103 @@ def _merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
     return [part for part in parts if part]
 
 
-def _each_word(words: Sequence[str], encode: Callable[[str], list[int]]) -> Iterable[int]:
-    known = {word: encode(word) for word in dict.fromkeys(words)}
-    return chain.from_iterable(map(known.__getitem__, words))
+class _Words:
+    """Encodes each word once, and remembers the short ones: a chat's next turn repeats them all."""
 
-
-class ByteLevel:
-    def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: Pretokenizer) -> None:
-        self._ids, self._rule = ids, rule
-        # Backwards, so that the first of two equal merges counts.
-        self._ranks = dict(zip(merges[::-1], range(len(merges), 0, -1), strict=True))
-
-    def encode(self, text: str) -> Iterable[int]:
-        return _each_word(self._rule.split(text), self._word)
+    def __init__(self, ids: dict[str, int]) -> None:
+        self._ids = ids
+        self._known: dict[str, list[int]] = {}
 
     def _word(self, word: str) -> list[int]:
-        ids, ranks = self._ids, self._ranks
+        raise NotImplementedError
+
+    def _each(self, words: Sequence[str]) -> Iterable[int]:
+        if len(self._known) > _MAX_KNOWN_WORDS:
+            self._known = {}
+        known = self._known
+        found = {word: known.get(word) or self._word(word) for word in dict.fromkeys(words)}
+        known.update((word, ids) for word, ids in found.items() if len(word) <= _MAX_KNOWN_LENGTH)
+        return chain.from_iterable(map(found.__getitem__, words))
+
+    def _or_bytes(self, parts: Iterable[str]) -> list[int]:
+        found = []
+        for part in parts:
+            names = [part] if part in self._ids else [f"<0x{byte:02X}>" for byte in part.encode()]
+            if not all(name in self._ids for name in names):
+                raise QdiffError(f"the vocabulary cannot spell {part!r}. Take it out of the text.")
+            found += [self._ids[name] for name in names]
+        return found
+
+
+def _ranked(merges: Sequence[str]) -> Callable[[str, str], float | None]:
+    # Backwards, so that the first of two equal merges counts.
+    ranks = dict(zip(merges[::-1], range(len(merges), 0, -1), strict=True))
+    return lambda left, right: ranks.get(f"{left} {right}")
+
+
+def _before_spaces(tokens: Iterable[str]) -> str:
+    """A pattern for the places where a text can be cut into words with no id changed.
+
+    No merge can cross from a character to a space unless some token has the two in it.
+    """
+    joined = {
+        token[index - 1]
+        for token in tokens
+        if token.rfind(SPACE) > 0
+        for index in range(1, len(token))
+        if token[index] == SPACE
+    }
+    return f"(?<![{re.escape(''.join(joined | {SPACE}))}])(?={SPACE})"
+
+
+class ByteLevel(_Words):
+    def __init__(self, ids: dict[str, int], merges: Sequence[str], rule: Pretokenizer) -> None:
+        super().__init__(ids)
+        self._rule, self._rank = rule, _ranked(merges)
+
+    def encode(self, text: str) -> Iterable[int]:
+        return self._each(self._rule.split(text))
+
+    def _word(self, word: str) -> list[int]:
+        ids = self._ids
         spelled = word.encode().decode("latin-1").translate(_SPELLING)
         if self._rule.whole_words and spelled in ids:
             return [ids[spelled]]
         found = []
-        for part in _merge(spelled, lambda left, right: ranks.get(f"{left} {right}")):
+        for part in _merge(spelled, self._rank):
             # SmolLM has no token for some control bytes. llama.cpp and transformers drop them too.
             found += [ids[part]] if part in ids else [ids[byte] for byte in part if byte in ids]
         return found
 
 
-class SentencePiece:
-    def __init__(self, ids: dict[str, int], scores: Sequence[float], prefix: bool) -> None:
-        self._ids, self._scores, self._prefix = ids, scores, prefix
-        # No merge can cross from a character to a space unless some token has the two in it.
-        # Cutting everywhere else changes no id, and lets a word that comes again be looked up.
-        joined = {
-            token[index - 1]
-            for token in ids
-            if token.rfind(SPACE) > 0
-            for index in range(1, len(token))
-            if token[index] == SPACE
-        }
-        self._cut = re.compile(f"(?<![{re.escape(''.join(joined | {SPACE}))}])(?={SPACE})").split
+class SentencePiece(_Words):
+    def __init__(self, ids: dict[str, int], scores: Sequence[float]) -> None:
+        super().__init__(ids)
+        self._scores = scores
+        self._cut = re.compile(_before_spaces(ids)).split
 
     def encode(self, text: str) -> Iterable[int]:
-        return _each_word(self._cut((" " * self._prefix + text).replace(" ", SPACE)), self._word)
+        return self._each(self._cut(text.replace(" ", SPACE)))
 
     def _rank(self, left: str, right: str) -> float | None:
         token = self._ids.get(left + right)
         return None if token is None else -self._scores[token]
 
     def _word(self, word: str) -> list[int]:
-        found = []
-        for part in _merge(word, self._rank):
-            names = [part] if part in self._ids else [f"<0x{byte:02X}>" for byte in part.encode()]
-            if not all(name in self._ids for name in names):
-                raise QdiffError(f"the vocabulary cannot spell {part!r}. Take it out of the text.")
-            found += [self._ids[name] for name in names]
-        return found
+        return self._or_bytes(_merge(word, self._rank))
+
+
+class GemmaPieces(_Words):
+    """Gemma 4's: SentencePiece's tokens, but ranked by a list of merges, and line by line."""
+
+    def __init__(self, ids: dict[str, int], merges: Sequence[str]) -> None:
+        super().__init__(ids)
+        self._rank = _ranked(merges)
+        self._cut = re.compile(rf"(\n+)|{_before_spaces(ids)}").split
+
+    def encode(self, text: str) -> Iterable[int]:
+        return self._each([word for word in self._cut(text.replace(" ", SPACE)) if word])
+
+    def _word(self, word: str) -> list[int]:
+        whole = word[0] == "\n" and word in self._ids
+        return self._or_bytes([word] if whole else _merge(word, self._rank))

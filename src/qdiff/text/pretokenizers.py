@@ -31,8 +31,8 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CJK = r"(?:(?!\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
 
 
-def _gpt4(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?{signs}|{_SPACES}"
+def _gpt4(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*", letter: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}{letter}+|\p{{N}}{digits}| ?{signs}|{_SPACES}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
@@ -50,19 +50,35 @@ _UNLISTED = (
 _CASED = rf"(?:(?![{_UNLISTED}])[\p{{Lu}}\p{{Ll}}\p{{Lt}}\u0295])"
 
 _DECLARED = {
-    "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": Pretokenizer(
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2": Pretokenizer(
         (_gpt4("{1,3}"),), whole_words=True, adds_bos=True
     ),
-    "smaug-bpe dbrx": Pretokenizer((_gpt4("{1,3}"),)),
-    "qwen2 deepseek-r1-qwen megrez stablelm2 kormo f2llmv2 hunyuan": Pretokenizer((_gpt4(""),)),
+    "smaug-bpe dbrx chatglm-bpe": Pretokenizer((_gpt4("{1,3}"),)),
+    "glm4 glm5": Pretokenizer((_gpt4("{1,3}"),), whole_words=True),
+    "qwen2 deepseek-r1-qwen megrez stablelm2 kormo f2llmv2 hunyuan solar-open grok-2": Pretokenizer(
+        (_gpt4(""),)
+    ),
+    "qwen35": Pretokenizer((_gpt4("", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),)),
     "seed-coder": Pretokenizer((_gpt4("", signs=r"[^\s\p{L}\p{N}]+"),)),
     "minicpm5": Pretokenizer((r"\p{N}{1,3}", _gpt4("+")), whole_words=True),
     "tekken": Pretokenizer((_by_case(""),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2": Pretokenizer((_by_case("{1,3}", f"(?:{_CONTRACTION})?"),)),
-    "gpt-2 phi-2 mpt olmo trillion a.x-4.0 mellum granite-docling": Pretokenizer((_GPT2,)),
-    "smollm starcoder refact command-r exaone minerva-7b": Pretokenizer((r"\p{N}", _GPT2)),
+    "gpt-4o llama4 kanana2 minimax-m2": Pretokenizer((_by_case("{1,3}", f"(?:{_CONTRACTION})?"),)),
+    "gpt-2 phi-2 mpt olmo trillion a.x-4.0 mellum": Pretokenizer((_GPT2,)),
+    "granite-docling exaone4 gigachat jais": Pretokenizer((_GPT2,)),
+    "smollm starcoder refact command-r exaone minerva-7b codeshell": Pretokenizer(
+        (r"\p{N}", _GPT2)
+    ),
     "bloom poro-chat gpt3-finnish": Pretokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
     "viking": Pretokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+", r"\p{N}")),
+    "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "deepseek-v3 hunyuan-dense joyai-llm": Pretokenizer(
+        (
+            r"\p{N}{1,3}",
+            r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+        )
+    ),
     "deepseek-coder": Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     "deepseek-llm": Pretokenizer(
         (

@@ -1,6 +1,7 @@
 """From what a user wrote to the ids that a model reads."""
 
 import datetime
+import functools
 import io
 import json
 import os
@@ -13,9 +14,13 @@ from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.text import chat
 from qdiff.text.chat import Message
+from qdiff.text.fitting import fitted
+from qdiff.text.masking import masked_render
+from qdiff.text.messages import EXAMPLE, ChatRequest, checked_messages, checked_tools
 from qdiff.text.tokenizer import Tokenizer
 
-_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_GO_ON_HERE = "QDIFF_GOES_ON_HERE"
 
 
 @dataclass(frozen=True)
@@ -37,28 +42,46 @@ def build_prompt(
     date: datetime.date | None = None,
     template: str | None = None,
     variables: Mapping[str, Any] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    parse_special: bool = True,
+    continue_final: bool = False,
 ) -> Prompt:
     """`system`, then `messages`, then `text` as the user's turn, through the chat template.
 
     With `raw`, or if the model has no template, the prompt is `text` as it is. `bos` insists on
     BOS or on none, in place of the file's choice. `template` replaces the file's own, and
-    `variables` are passed to it, as in `{"enable_thinking": False}`.
+    `variables` are passed to it, as in `{"enable_thinking": False}`. Messages and `tools` are
+    those of OpenAI's chat API. Without `parse_special`, the text of a control token in a user's or
+    a tool's message stays text. `continue_final` leaves the last message, an assistant's, open.
     """
     if not text and not messages:
         raise QdiffError("the prompt is empty. Give some text, or messages.")
     if raw and template is not None:
         raise QdiffError("a raw prompt takes no chat template. Leave out one of the two.")
+    declared = [tool.declaration for tool in checked_tools(tools)]
     if template is None and not raw:
-        template = file.text("tokenizer.chat_template", "")
+        template = chat_template(file, tools=bool(declared))
     if template:
         turns = _conversation(system, messages, text)
-        text = chat.render(template, turns, {**tokenizer.named_tokens, **(variables or {})}, date)
-    elif messages or system is not None:
+        given = {**tokenizer.named_tokens, **(variables or {})}
+        render = functools.partial(_render, template, given, date, continue_final)
+        try:
+            text = render(turns, declared)
+            controls = () if parse_special else tokenizer.controls_in(text)
+            masked = masked_render(text, controls, render, turns, declared) if controls else text
+        except RecursionError:
+            raise QdiffError("a message or a tool is nested too deeply. Flatten it.") from None
+        ids = tokenizer.encode_masked(text, masked)
+    elif messages or system is not None or declared:
         reason = "a raw prompt has" if raw else f"{file.path} has no chat template, and so"
-        raise QdiffError(f"{reason} no place for messages or a system prompt. Give one plain text.")
-    assert text is not None
+        raise QdiffError(
+            f"{reason} no place for messages, tools or a system prompt. "
+            f"Give one plain text{'' if raw else ', or a template with --chat-template-file'}."
+        )
+    else:
+        assert text is not None
+        ids = tokenizer.encode(text, special=parse_special)
 
-    ids = tokenizer.encode(text)
     if tokenizer.bos is not None:
         marker = tokenizer.named_tokens["bos_token"]
         written = next((at for at, token in enumerate(ids) if token != tokenizer.bos), len(ids))
@@ -77,10 +100,38 @@ def build_prompt(
     return Prompt(text, tuple(ids), templated=bool(template))
 
 
+def chat_template(file: ModelFile, tools: bool = False) -> str:
+    """The file's own template, or "". A file may have a second one, for requests with tools."""
+    names = [".tool_use"] * tools + ["", ".default"]
+    return next(filter(None, (file.text(_TEMPLATE_KEY + name, "") for name in names)), "")
+
+
+def _render(
+    template: str,
+    variables: Mapping[str, Any],
+    date: datetime.date | None,
+    continue_final: bool,
+    turns: Sequence[Message],
+    tools: Sequence[Any],
+) -> str:
+    variables = {**variables, "tools": tools} if tools else variables
+    if not continue_final:
+        return chat.render(template, fitted(template, turns, tools), variables, date)
+    *earlier, last = turns
+    if last["role"] == "assistant" and "tool_calls" not in last:
+        turns = fitted(
+            template, [*earlier, {**last, "content": last["content"] + _GO_ON_HERE}], tools
+        )
+        text = chat.render(template, turns, {**variables, "add_generation_prompt": False}, date)
+        if _GO_ON_HERE in text:
+            return text.rpartition(_GO_ON_HERE)[0]
+    raise QdiffError("the last message cannot be continued. End with an assistant's plain text.")
+
+
 def _conversation(
     system: str | None, messages: Sequence[Message] | None, text: str | None
 ) -> list[Message]:
-    turns = _checked(messages, "the messages") if messages else []
+    turns = checked_messages(messages) if messages else []
     if system is not None:
         if turns and turns[0]["role"] == "system":
             raise QdiffError("the messages have a system prompt already. Give only one.")
@@ -88,31 +139,6 @@ def _conversation(
     if text:
         turns.append({"role": "user", "content": text})
     return turns
-
-
-def _checked(messages: Any, source: str) -> list[Message]:
-    """The messages, with content that came in parts joined into one string."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise QdiffError(f"found no list of messages in {source}. Write them as {_EXAMPLE}.")
-    checked: list[Message] = []
-    for number, message in enumerate(messages, 1):
-        match message:
-            case {"role": str(), "content": str()}:
-                checked.append(message)
-            case {"role": str(), "content": [*parts]} if all(map(_is_text_part, parts)):
-                checked.append({**message, "content": "".join(part["text"] for part in parts)})
-            case {"role": str(), "tool_calls": [_, *_]} if message.get("content") is None:
-                checked.append(message)
-            case _:
-                raise QdiffError(
-                    f"message {number} of {source} needs a role, and content that is text. "
-                    f"Write it as in {_EXAMPLE}."
-                )
-    return checked
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 def read_text(path: str | os.PathLike[str], *, whole: bool = False) -> str:
@@ -135,10 +161,14 @@ def read_text(path: str | os.PathLike[str], *, whole: bool = False) -> str:
     return text if whole else text.removesuffix("\n")
 
 
-def read_messages(path: str | os.PathLike[str]) -> list[Message]:
-    """The messages in a JSON file: a list, or a request to a chat API that holds one."""
+def read_request(path: str | os.PathLike[str]) -> ChatRequest:
+    """A JSON file that holds a request to a chat API, or only its list of messages."""
     try:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise QdiffError(f"{path} is not JSON: {error}. Write it as {_EXAMPLE}.") from None
-    return _checked(value.get("messages") if isinstance(value, dict) else value, str(path))
+        raise QdiffError(f"{path} is not JSON: {error}. Write it as {EXAMPLE}.") from None
+    return ChatRequest.of(value, str(path))
+
+
+def read_messages(path: str | os.PathLike[str]) -> list[Message]:
+    return list(read_request(path).messages)

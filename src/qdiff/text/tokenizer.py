@@ -1,48 +1,22 @@
 """A file's own tokenizer, which gives the ids that llama.cpp gives."""
 
 import codecs
-import enum
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
 
-from qdiff.arrays import Array
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.text.encoders import SPACE, ByteLevel, SentencePiece, spelled_bytes
+from qdiff.text.encoders import SPACE, ByteLevel, GemmaPieces, SentencePiece, spelled_bytes
 from qdiff.text.pretokenizers import PRETOKENIZERS, Pretokenizer
+from qdiff.text.vocabulary import EMBEDDINGS, KEY, Kind, Vocabulary
 
-_KEY = "tokenizer.ggml."
-
-
-class _Kind(enum.IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
-
-# Converters often mislabel these, so llama.cpp knows them by their text, and treats them as
-# control tokens. These end a turn:
-_ENDS = (
-    "</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<end_of_turn>", "<end_of_utterance>",
-    "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>",
-    "<｜end▁of▁sentence｜>",
-)  # fmt: skip
-# These mark the parts of a code completion, unless the file has a key for the part:
-_INFILL = {
-    ("fim_pre", "prefix"): "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE>",
-    ("fim_suf", "suffix"): "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF>",
-    ("fim_mid", "middle"): "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID>",
-    ("fim_pad",): "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
-    ("fim_rep",): "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
-    ("fim_sep",): "<|file_sep|>",
-}
-_INFILL_ENDS = ("fim_pad", "fim_rep", "fim_sep")
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+_SPACES = " \t\n\v\f\r"
+_PREFIX = 4  # Special tokens come in thousands, but start in a few dozen ways.
 
 
 class TextStream:
@@ -61,47 +35,68 @@ class TextStream:
 
 
 class Tokenizer:
+    """Any number of threads may use one. Any file has one, but not every one `can_encode`."""
+
     def __init__(self, file: ModelFile) -> None:
         self._file = file
-        model = file.text(_KEY + "model", "none")
-        if model not in ("gpt2", "llama"):
-            raise QdiffError(
-                f"{file.path} has the tokenizer {model!r:.60}; qdiff has byte-level BPE ('gpt2') "
-                "and SentencePiece ('llama'). Use a model with one of those."
-            )
-        self._byte_level = model == "gpt2"
-        self._tokens = file.strings(_KEY + "tokens")
-        self.bos = self._special_id("bos", None if self._byte_level else 1)
-        self.eos = self._special_id("eos", None if self._byte_level else 2)
-        rule = PRETOKENIZERS.get(file.text(_KEY + "pre", ""))
-        usual = not self._byte_level or (rule is not None and rule.adds_bos)
-        self.adds_bos = self.bos is not None and file.flag(_KEY + "add_bos_token", usual)
+        self._vocabulary = vocabulary = Vocabulary(file)
+        self._tokens = vocabulary.tokens
+        self._byte_level = vocabulary.is_byte_level
+        self.bos = vocabulary.special_id("bos", 1 if vocabulary.model == "llama" else None)
+        self.eos = vocabulary.eos
+        rule = PRETOKENIZERS.get(vocabulary.pre)
+        usual = vocabulary.model == "llama" or (rule is not None and rule.adds_bos)
+        # Gemma 4 needs BOS, though its first files say that it does not.
+        asked = file.flag(KEY + "add_bos_token", usual) or vocabulary.model == "gemma4"
+        self.adds_bos = self.bos is not None and asked
+        # An embedding model may read its result at EOS. A prompt to be continued never gets one.
+        self.adds_eos = self.eos is not None and file.flag(KEY + "add_eos_token", False)
 
     def __len__(self) -> int:
         return len(self._tokens)
 
+    @cached_property
+    def can_encode(self) -> bool:
+        """If not, `encode` raises an error that says why. Ids can be decoded all the same."""
+        try:
+            return self._encoder is not None
+        except QdiffError:
+            return False
+
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of `text`, with nothing added. `special=False` reads `<s>` as plain text."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise QdiffError(
-                f"the text is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
-            ) from None
-        encoder = self._encoder
-        ids: list[int] = []
-        for part in self._cut_at_specials(text, special):
-            ids += [part] if isinstance(part, int) else encoder.encode(part)
-        return ids
+        found = self._specials_in(text)
+        if not special:
+            found = [token for token in found if self._vocabulary.kinds[token] == Kind.USER_DEFINED]
+        return self._encode(text, text, found)
+
+    def encode_masked(self, text: str, masked: str) -> list[int]:
+        """As `encode`, but a control token counts only where `masked`, of equal length, has it."""
+        return self._encode(text, masked, self._specials_in(text))
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Ids whose bytes are just those of `text`: no control token, and no space before it."""
+        found = [token for token in self._specials_in(text) if token not in self.control_ids]
+        return self._encode(text, text, found, prefix=False)
+
+    def controls_in(self, text: str) -> list[str]:
+        """The control tokens that are spelled out in `text`."""
+        return [
+            self._tokens[token] for token in self._specials_in(text) if token in self.control_ids
+        ]
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The tokens' text, end to end. `special=False` leaves control tokens out."""
         joined = b"".join(self.token_bytes(token, special=special) for token in ids)
         return joined.decode("utf-8", "replace")
 
-    def stream(self, *, special: bool = True) -> TextStream:
-        """A decoder whose outputs add up to what `decode` returns."""
-        return TextStream(lambda token: self.token_bytes(token, special=special))
+    def stream(self, *, special: bool = True, keep: Collection[str] = ()) -> TextStream:
+        """A decoder whose outputs add up to what `decode` returns.
+
+        The control tokens that are spelled out in `keep` show even without `special`.
+        """
+        kept = {token for text in keep for token in self._specials_in(text)}
+        return TextStream(lambda token: self.token_bytes(token, special=special or token in kept))
 
     def piece(self, token: int) -> str:
         """One token for display. Part of a character shows as its bytes, like `\\xe2\\x80`."""
@@ -111,27 +106,34 @@ class Tokenizer:
         if not 0 <= token < len(self):
             raise QdiffError(f"there is no token {token}. Give ids from 0 to {len(self) - 1}.")
         text = self._tokens[token]
-        match self._kinds[token]:
-            case _Kind.NORMAL if self._byte_level:
+        match self._vocabulary.kinds[token]:
+            case Kind.NORMAL if self._byte_level:
                 return spelled_bytes(text)
-            case _Kind.NORMAL:
-                return text.replace(SPACE, " ").encode()
-            case _Kind.BYTE if re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+            # Ollama calls them normal.
+            case Kind.BYTE | Kind.NORMAL if _BYTE_TOKEN.fullmatch(text):
                 return bytes.fromhex(text[3:5])
-            case _Kind.USER_DEFINED:
+            case Kind.NORMAL:
+                return text.replace(SPACE, " ").encode()
+            case Kind.USER_DEFINED:
                 return text.encode()
-            case _Kind.CONTROL | _Kind.UNKNOWN if special:
+            case Kind.CONTROL | Kind.UNKNOWN if special:
                 return text.encode()
         return b""
 
-    @cached_property
+    @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end generation."""
-        stops = {self.eos, self._special_id("eot"), self._special_id("eom")}
-        stops.update(map(self._ids.get, _ENDS), map(self._infill_ids.get, _INFILL_ENDS))
-        if (listed := self._file.numbers(_KEY + "eos_token_ids")) is not None:  # Ollama's key
-            stops.update(token for token in listed.tolist() if token in range(len(self)))
-        return frozenset(int(token) for token in stops if token is not None)
+        return self._vocabulary.stop_ids
+
+    @property
+    def control_ids(self) -> frozenset[int]:
+        """The tokens that give a chat its structure, and are never part of a message's text."""
+        return self._vocabulary.control_ids
+
+    @cached_property
+    def suppressed_ids(self) -> frozenset[int]:
+        """The tokens that the file forbids a sampler to choose."""
+        return self._vocabulary.listed_ids("suppress_tokens")
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -139,92 +141,92 @@ class Tokenizer:
         ids = {
             "bos_token": self.bos,
             "eos_token": self.eos,
-            "unk_token": self._special_id("unknown"),
-            "pad_token": self._special_id("padding"),
+            "unk_token": self._vocabulary.special_id("unknown"),
+            "pad_token": self._vocabulary.special_id("padding"),
         }
         return {name: self._tokens[token] for name, token in ids.items() if token is not None}
 
-    def _special_id(self, name: str, default: int | None = None) -> int | None:
-        # Some converters write -1 for "none".
-        for token in (self._file.integer(f"{_KEY}{name}_token_id", None), default):
-            if token is not None and 0 <= token < len(self):
-                return token
-        return None
-
-    def _per_token(self, name: str, default: int) -> Array:
-        values = self._file.numbers(_KEY + name)
-        if values is None:
-            return np.full(len(self), default)
-        if len(values) < len(self):
+    def _encode(
+        self, text: str, masked: str, specials: Iterable[int], prefix: bool = True
+    ) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
             raise QdiffError(
-                f"{self._file.path} is damaged: {_KEY}{name} covers {len(values):,} of "
-                f"{len(self):,} tokens. Download or convert it again."
-            )
-        return values[: len(self)]
+                f"the text is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
+            ) from None
+        encoder, space = self._encoder, " " * (prefix and self._adds_space)
+        ids: list[int] = []
+        done = 0
+        for start, end, token in sorted(self._places(text, masked, specials)):
+            ids += encoder.encode(space + text[done:start]) if start > done else ()
+            ids.append(token)
+            done = end
+        return [*ids, *(encoder.encode(space + text[done:]) if done < len(text) else ())]
 
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return dict(zip(self._tokens, range(len(self)), strict=True))
-
-    @cached_property
-    def _infill_ids(self) -> dict[str, int]:
-        found: dict[str, int] = {}
-        for keys, texts in _INFILL.items():
-            for token in (*map(self._special_id, keys), *map(self._ids.get, texts.split())):
-                if token is not None:
-                    found.setdefault(keys[0], token)
-        return found
-
-    @cached_property
-    def _kinds(self) -> Array:
-        kinds = self._per_token("token_type", _Kind.NORMAL).copy()
-        known = [self._ids[text] for text in _ENDS if text in self._ids]
-        for keys in _INFILL:
-            if keys[0] in self._infill_ids and all(self._special_id(key) is None for key in keys):
-                known.append(self._infill_ids[keys[0]])
-        kinds[known] = _Kind.CONTROL
-        return kinds
-
-    @cached_property
-    def _specials(self) -> Sequence[int]:
-        """The tokens that are found in a text before it is cut into words, longest first."""
-        chosen = np.isin(self._kinds, [_Kind.CONTROL, _Kind.UNKNOWN, _Kind.USER_DEFINED])
-        ids = [token for token in np.flatnonzero(chosen).tolist() if self._tokens[token]]
-        return sorted(ids, key=lambda token: -len(self._tokens[token].encode()))
-
-    def _cut_at_specials(self, text: str, special: bool) -> list[str | int]:
-        # Phi-3's markers swallow the spaces after them, which no key of GGUF's can say.
-        phi3 = re.search("phi-?3", self._file.text("general.name", "").lower())
-        parts: list[str | int] = [text] if text else []
-        for token in self._specials:
-            marker = self._tokens[token]
-            if marker not in text or not (special or self._kinds[token] == _Kind.USER_DEFINED):
-                continue
-            strips = phi3 and marker not in ("<unk>", "<s>", "<|endoftext|>")
-            cut: list[str | int] = []
-            for part in parts:
-                if isinstance(part, int):
-                    cut.append(part)
+    def _places(
+        self, text: str, masked: str, specials: Iterable[int]
+    ) -> Iterator[tuple[int, int, int]]:
+        """Where each special token starts and ends. Of two that overlap, the first listed wins."""
+        taken = bytearray(len(text))
+        for token in specials:
+            marker, at = self._tokens[token], 0
+            searched = masked if token in self.control_ids else text
+            strips = self._is_phi3 and marker not in ("<unk>", "<s>", "<|endoftext|>")
+            while (at := taken.find(0, at)) >= 0 and (at := searched.find(marker, at)) >= 0:
+                end = at + len(marker)
+                if taken.find(1, at, end) >= 0 or not text.startswith(marker, at):
+                    at += 1
                     continue
-                first, *rest = part.split(marker)
-                cut.append(first)
-                for after in rest:
-                    cut += [token, after.lstrip(" \t\n\v\f\r") if strips else after]
-            parts = [part for part in cut if part != ""]
-        return parts
+                while strips and end < len(text) and text[end] in _SPACES and not taken[end]:
+                    end += 1
+                taken[at:end] = b"\1" * (end - at)
+                yield at, end, token
 
     @cached_property
-    def _encoder(self) -> ByteLevel | SentencePiece:
-        file = self._file
-        if self._byte_level:
-            return ByteLevel(self._ids, file.strings(_KEY + "merges"), self._pretokenizer())
+    def _adds_space(self) -> bool:
         # No Gemma starts a text with a space, but Ollama's files of it do not say so.
-        gemma = file.text("general.architecture", "").startswith("gemma")
-        prefix = file.flag(_KEY + "add_space_prefix", not gemma)
-        return SentencePiece(self._ids, self._per_token("scores", 0).tolist(), prefix)
+        gemma = self._file.text("general.architecture", "").startswith("gemma")
+        return self._vocabulary.model == "llama" and self._file.flag(
+            KEY + "add_space_prefix", not gemma
+        )
+
+    @cached_property
+    def _is_phi3(self) -> bool:
+        """Its markers swallow the spaces after them, which no key of GGUF's can say."""
+        return bool(re.search("phi-?3", self._file.text("general.name", "").lower()))
+
+    @cached_property
+    def _specials(self) -> dict[str, dict[int, str]]:
+        """The tokens that are found in a text before it is cut into words, by how they start."""
+        # Ollama's Gemma 3 lists a token for images that has no embedding.
+        embeddings = self._file.tensors.get(EMBEDDINGS)
+        kinds = self._vocabulary.kinds[: embeddings and embeddings.shape[0]]
+        chosen = np.isin(kinds, [Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED])
+        groups = defaultdict[str, dict[int, str]](dict)
+        for token in np.flatnonzero(chosen).tolist():
+            if marker := self._tokens[token]:
+                groups[marker[:_PREFIX]][token] = marker
+        return groups
+
+    def _specials_in(self, text: str) -> list[int]:
+        """Longest first, which is the order in which llama.cpp cuts them out."""
+        groups = (group for prefix, group in self._specials.items() if prefix in text)
+        found = [token for group in groups for token, marker in group.items() if marker in text]
+        return sorted(found, key=lambda token: (-len(self._tokens[token].encode()), token))
+
+    @cached_property
+    def _encoder(self) -> ByteLevel | SentencePiece | GemmaPieces:
+        file, vocabulary = self._file, self._vocabulary
+        vocabulary.require_known()
+        if self._byte_level:
+            return ByteLevel(vocabulary.ids, file.strings(KEY + "merges"), self._pretokenizer())
+        if vocabulary.model == "gemma4":
+            return GemmaPieces(vocabulary.ids, file.strings(KEY + "merges"))
+        return SentencePiece(vocabulary.ids, vocabulary.per_token("scores", 0).tolist())
 
     def _pretokenizer(self) -> Pretokenizer:
-        name = self._file.text(_KEY + "pre", "")
+        name = self._vocabulary.pre
         if not name:
             raise QdiffError(
                 f"{self._file.path} names no pre-tokenizer, so its ids would be a guess. "

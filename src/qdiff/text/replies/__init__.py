@@ -1,0 +1,18 @@
+"""Splits a model's reply into reasoning, content and tool calls, and writes grammars for one."""
+
+from qdiff.text.replies.formats import ReplyFormat, reply_format
+from qdiff.text.replies.grammar import grammar_tokenizer, reply_grammar
+from qdiff.text.replies.parser import Content, Reasoning, Reply, ReplyParser, ToolCall, parse_reply
+
+__all__ = [
+    "Content",
+    "Reasoning",
+    "Reply",
+    "ReplyFormat",
+    "ReplyParser",
+    "ToolCall",
+    "grammar_tokenizer",
+    "parse_reply",
+    "reply_format",
+    "reply_grammar",
+]
