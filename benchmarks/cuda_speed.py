@@ -66,7 +66,8 @@ def measure(name, arguments):
 
     # Nothing is freed while a model runs, so what is in use now is the peak. The GPU must be idle.
     _, free, total = driver.cuMemGetInfo()
-    sizes = path.stat().st_size, session._cache.size, total - free
+    pages = model.scheduler.cache.pool.pages
+    sizes = path.stat().st_size, len(pages.addresses) * pages.block_bytes, total - free
     return f"| {name} | " + " | ".join(f"{size / 1e9:.2f}" for size in sizes) + " |"
 
 

@@ -9,6 +9,7 @@ import resource
 import sys
 
 import qdiff
+from qdiff.graph import PAGE
 
 
 def main():
@@ -21,12 +22,7 @@ def main():
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
 
-    def head_bytes(op):
-        if model.setup.is_exact:
-            return 2 * op.head_size + 4
-        return op.head_size * (2 if op.cache == "f16" else 4)
-
-    per_token = sum(2 * op.kv_heads * head_bytes(op) for op in model.runner.graph().attentions)
+    per_token = sum(model.runner.graph().page_bytes.values()) / PAGE
     peak, cache = peak + (context - tokens) * per_token, context * per_token
     sizes = {"peak": peak, "file": model.file.size, "cache": cache}
     sizes["the rest"] = peak - model.file.size - cache

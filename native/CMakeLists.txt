@@ -25,7 +25,8 @@ if(QDIFF_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE module.cpp platform.cpp pool.cpp program.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
+  blocks.cpp module.cpp platform.cpp pool.cpp program.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_compile_definitions(_native PRIVATE
   QDIFF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -1,6 +1,7 @@
 // The Python face of the executor. Only backends/cpu/ calls it, and that checks shapes first.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -40,6 +41,11 @@ class Unlocked {
   PyThreadState* state_;
 };
 
+// `DefaultFloats` for a `with` block.
+struct FloatScope {
+  std::optional<DefaultFloats> floats;
+};
+
 // Binds a plain struct, built from its fields in order.
 template <class T, class... Fields>
 void record(nb::module_& module, const char* name) {
@@ -58,7 +64,7 @@ std::vector<float> floats(Array<const float, 1> values, int multiple) {
 // The best rate, in bytes a second, at which the machine's threads read `bytes` of memory.
 double read_rate(Machine& machine, size_t bytes) {
   constexpr size_t kPiece = 1 << 20;
-  const Pages memory(bytes);
+  const Memory memory(bytes);
   std::memset(memory.data(), 1, bytes);
   std::lock_guard lock(machine.busy);
   double best = 0;
@@ -102,16 +108,15 @@ void bind_operations(nb::module_& m) {
   record<Value, int, int, bool>(m, "Value");
   record<AttentionShape, int, int, int, float, int>(m, "AttentionShape");
   record<ops::Round, Value, Value, Rounding, bool>(m, "Round");
-  record<ops::Rope, Value, Value, Value, int, bool>(m, "Rope");
-  record<ops::Gate, Value, Value, Value, bool>(m, "Gate");
-  record<ops::Add, Value, Value, Value>(m, "Add");
   record<ops::Last, Value, Value>(m, "Last");
   record<ops::Attention, Value, Value, Value, Value, int, AttentionShape, CacheType>(m,
                                                                                      "Attention");
-  nb::class_<ops::Norm>(m, "Norm").def("__init__", [](ops::Norm* self, Value x, Value y,
-                                                      Array<const float, 1> weight, float epsilon) {
-    new (self) ops::Norm{x, y, floats(weight, 1), epsilon};
-  });
+  nb::class_<ops::Row>(m, "Row").def(
+      "__init__", [](ops::Row* self, const Machine& machine, const std::string& kernel,
+                     std::vector<Value> inputs, Value y, std::vector<int32_t> integers,
+                     Array<const float, 1> values) {
+        new (self) ops::Row(machine, kernel, inputs, y, integers, floats(values, 1));
+      });
   nb::class_<ops::MatMul>(m, "MatMul")
       .def("__init__", [](ops::MatMul* self, Value x, Value y, const Matrix& matrix,
                           Array<const float, 1> bias, int bits, WeightRounding rounding, int span,
@@ -131,6 +136,9 @@ NB_MODULE(_native, m) {
   m.attr("STEP_TOKENS") = kStepTokens;
   m.attr("PANEL_ROWS") = kPanelRows;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("MAX_INSTRUCTIONS") = kMaxInstructions;
+#define QDIFF_NAME(name) #name,
+  m.attr("PRIMITIVES") = std::vector<std::string>{QDIFF_PRIMITIVES(QDIFF_NAME)};
   m.attr("QUANTIZED_CHUNK_BYTES") = Quantized::kChunkBytes;
   m.attr("COMPILER") = QDIFF_COMPILER;
   m.def("instruction_sets", [] {
@@ -144,10 +152,18 @@ NB_MODULE(_native, m) {
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
       .def("read_rate", read_rate, nb::call_guard<Unlocked>());
-  nb::class_<Pages>(m, "Pages").def(nb::init<size_t>());
-  nb::class_<Cache>(m, "Cache").def(nb::init<int>());
+  nb::class_<Memory>(m, "Memory").def(nb::init<size_t>());
+  nb::class_<Blocks>(m, "Blocks")
+      .def(nb::init<const std::vector<size_t>&>())
+      .def("reserve", &Blocks::reserve)
+      .def("copy", &Blocks::copy);
+  nb::class_<FloatScope>(m, "DefaultFloats")
+      .def(nb::init<>())
+      .def("__enter__", [](FloatScope& self) { self.floats.emplace(); })
+      .def("__exit__", [](FloatScope& self, const nb::args&) { self.floats.reset(); });
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<const Machine&, const std::string&, int, int, std::shared_ptr<Pages>, size_t>())
+      .def(
+          nb::init<const Machine&, const std::string&, int, int, std::shared_ptr<Memory>, size_t>())
       .def("pack", [](const Matrix& self, Machine& machine, int first,
                       Array<const uint8_t, 2> rows) {
         const int count = int(rows.shape(0));
@@ -160,16 +176,19 @@ NB_MODULE(_native, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Machine>, bool, int, const std::vector<size_t>&,
                     std::vector<Stage>>())
-      .def("run", [](Program& self, const std::vector<Array<const float, 2>>& inputs,
-                     const std::vector<Array<float, 2>>& outputs,
-                     const std::vector<std::tuple<Cache*, int, int, int>>& parts) {
-        std::vector<void*> external;
-        for (const auto& input : inputs) external.push_back(const_cast<float*>(input.data()));
-        for (const auto& output : outputs) external.push_back(output.data());
-        std::vector<Segment> segments;
-        for (const auto& [cache, start, tokens, wanted] : parts)
-          segments.push_back({cache, start, tokens, wanted});
-        const Unlocked unlocked;
-        return self.run(external, segments);
-      });
+      .def(
+          "run",
+          [](Program& self, const std::vector<Array<const float, 2>>& inputs,
+             const std::vector<Array<float, 2>>& outputs, std::optional<const Blocks*> pages,
+             const std::vector<std::tuple<std::vector<int>, int, int, int>>& parts) {
+            std::vector<void*> external;
+            for (const auto& input : inputs) external.push_back(const_cast<float*>(input.data()));
+            for (const auto& output : outputs) external.push_back(output.data());
+            std::vector<Segment> segments;
+            for (const auto& [own, start, tokens, wanted] : parts)
+              segments.push_back({own, start, tokens, wanted});
+            const Unlocked unlocked;
+            return self.run(external, pages.value_or(nullptr), std::move(segments));
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }

@@ -49,16 +49,16 @@ std::vector<const Kernels*> usable_kernels() {
 #ifdef QDIFF_SANITIZE
 
 // AddressSanitizer guards only the heap.
-Pages::Pages(size_t bytes, bool) : bytes_(std::max<size_t>(bytes, 1)) {
+Memory::Memory(size_t bytes, bool) : bytes_(std::max<size_t>(bytes, 1)) {
   if (posix_memalign(reinterpret_cast<void**>(&data_), 64, bytes_)) throw std::bad_alloc();
   std::memset(data_, 0, bytes_);
 }
 
-Pages::~Pages() { std::free(data_); }
+Memory::~Memory() { std::free(data_); }
 
 #else
 
-Pages::Pages(size_t bytes, bool sparse) : bytes_(std::max<size_t>(bytes, 1)) {
+Memory::Memory(size_t bytes, bool sparse) : bytes_(std::max<size_t>(bytes, 1)) {
   const int flags = MAP_PRIVATE | MAP_ANON | (sparse ? MAP_NORESERVE : 0);
   void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
@@ -68,7 +68,7 @@ Pages::Pages(size_t bytes, bool sparse) : bytes_(std::max<size_t>(bytes, 1)) {
 #endif
 }
 
-Pages::~Pages() { munmap(data_, bytes_); }
+Memory::~Memory() { munmap(data_, bytes_); }
 
 #endif
 

@@ -17,13 +17,13 @@ std::vector<const Kernels*> usable_kernels();
 
 // Zeroed, page-aligned memory, which takes room only where it is touched. It asks for huge pages,
 // which stream faster.
-class Pages {
+class Memory {
  public:
   // `sparse` memory may never all be touched, so the system need not have room for it.
-  explicit Pages(size_t bytes, bool sparse = false);
-  ~Pages();
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
+  explicit Memory(size_t bytes, bool sparse = false);
+  ~Memory();
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
 
   uint8_t* data() const { return data_; }
 

@@ -17,20 +17,24 @@ const Kernels& find_kernels(const std::string& isa) {
   throw std::invalid_argument("this CPU lacks " + isa);
 }
 
-const FormatKernels& find_format(const Kernels& kernels, const std::string& name) {
-  for (int i = 0; i < kernels.format_count; i++) {
-    if (kernels.formats[i].name == name) return kernels.formats[i];
+template <class Entry>
+const Entry& find_named(const Entry* table, int count, const std::string& name) {
+  for (int i = 0; i < count; i++) {
+    if (table[i].name == name) return table[i];
   }
   throw std::invalid_argument("no kernels for " + name);
 }
+
+// The pages that a segment reads and writes.
+int pages_of(const Segment& segment) { return (segment.start + segment.tokens - 1) / kTile + 1; }
 
 }  // namespace
 
 Machine::Machine(const std::string& isa, int threads) : kernels(find_kernels(isa)), pool(threads) {}
 
 Matrix::Matrix(const Machine& machine, const std::string& name, int rows, int columns,
-               std::shared_ptr<Pages> pages, size_t offset)
-    : format(find_format(machine.kernels, name)),
+               std::shared_ptr<Memory> pages, size_t offset)
+    : format(find_named(machine.kernels.formats, machine.kernels.format_count, name)),
       rows(rows),
       columns(columns),
       row_bytes(size_t(columns / format.block) * format.block_bytes),
@@ -46,14 +50,14 @@ void Matrix::pack(Machine& machine, int first_row, int count, const uint8_t* fro
   });
 }
 
-uint8_t* Cache::layer(int index, size_t tile_bytes) {
-  if (size_t(index) >= layers_.size()) layers_.resize(index + 1);
-  Layer& layer = layers_[index];
-  if (!layer.pages) {
-    layer = {std::make_unique<Pages>(ceil_div(capacity, kTile) * tile_bytes, true), tile_bytes};
-  }
-  if (layer.tile_bytes != tile_bytes) throw std::invalid_argument("the cache is another graph's");
-  return layer.pages->data();
+ops::Row::Row(const Machine& machine, const std::string& name, std::vector<Value> inputs, Value y,
+              std::vector<int32_t> integers, std::vector<float> floats)
+    : kernel(&find_named(machine.kernels.rows, machine.kernels.row_count, name)),
+      inputs(std::move(inputs)),
+      y(y),
+      integers(std::move(integers)),
+      floats(std::move(floats)) {
+  if (this->inputs.size() > kMaxRowInputs) throw std::invalid_argument("too many inputs");
 }
 
 Program::Program(std::shared_ptr<Machine> machine, bool exact, int external,
@@ -64,42 +68,59 @@ Program::Program(std::shared_ptr<Machine> machine, bool exact, int external,
       buffers_(external),
       arithmetic_{exact ? kFloor : 0, &overflowed_} {
   for (size_t bytes : token_bytes) {
-    owned_.push_back(std::make_unique<Pages>(bytes * kStepTokens));
+    owned_.push_back(std::make_unique<Memory>(bytes * kStepTokens));
     buffers_.push_back(owned_.back()->data());
   }
 }
 
-bool Program::run(const std::vector<void*>& external, const std::vector<Segment>& segments) {
+bool Program::run(const std::vector<void*>& external, const Blocks* pages,
+                  std::vector<Segment> segments) {
   std::lock_guard lock(machine_->busy);
   const DefaultFloats floats;
   tokens_ = wanted_ = 0;
-  for (const auto& [cache, start, tokens, wanted] : segments) {
-    const bool fits = !cache || (start >= 0 && tokens <= cache->capacity - start);
-    if (!fits || tokens < 1 || tokens > kStepTokens - tokens_ || wanted < 0 || wanted > tokens) {
-      throw std::invalid_argument("a segment does not fit its step or its cache");
+  addresses_.clear();
+  for (const Segment& segment : segments) {
+    const auto& [own, start, tokens, wanted] = segment;
+    if (start < 0 || tokens < 1 || tokens > kStepTokens - tokens_ || wanted < 0 ||
+        wanted > tokens) {
+      throw std::invalid_argument("a segment does not fit its step");
     }
     tokens_ += tokens, wanted_ += wanted;
+    if (!pages) continue;
+    for (int i = 0; i < pages_of(segment); i++) addresses_.push_back(pages->block(own.at(i)));
   }
-  segments_ = segments;
+  addresses_.push_back(addresses_.empty() ? nullptr : addresses_.back());
+  segments_ = std::move(segments), pages_ = pages;
   std::copy(external.begin(), external.end(), buffers_.begin());
   overflowed_ = false;
   for (const Stage& stage : stages_) std::visit([this](const auto& work) { run(work); }, stage);
   return !overflowed_;
 }
 
-void Program::run(const std::vector<ops::Row>& chain) {
+void Program::run(const ops::Chain& chain) {
   const int count = tokens(std::visit([](const auto& op) { return op.y; }, chain.front()));
   machine_->pool.run(ceil_div(count, kTokensPerTask), [&](int task) {
     const int first = task * kTokensPerTask;
     for (int token = first; token < std::min(count, first + kTokensPerTask); token++) {
-      for (const ops::Row& step : chain) std::visit([&](const auto& op) { run(op, token); }, step);
+      for (const auto& step : chain) std::visit([&](const auto& op) { run(op, token); }, step);
     }
   });
 }
 
-void Program::run(const ops::Norm& op, int token) {
-  kernels_.norm(row(op.x, token), op.weight.data(), int(op.weight.size()), op.epsilon, op.x.width,
-                row(op.y, token), arithmetic_);
+void Program::run(const ops::Row& op, int token) {
+  RowCall call{{},
+               {},
+               row(op.y, token),
+               op.y.width,
+               op.integers.data(),
+               int(op.integers.size()),
+               op.floats.data(),
+               arithmetic_};
+  for (size_t i = 0; i < op.inputs.size(); i++) {
+    call.inputs[i] = row(op.inputs[i], token);
+    call.input_widths[i] = op.inputs[i].width;
+  }
+  op.kernel->run(call);
 }
 
 void Program::run(const ops::Round& op, int token) {
@@ -109,20 +130,6 @@ void Program::run(const ops::Round& op, int token) {
   } else {
     kernels_.round(row(op.x, token), op.x.width, op.rounding, row(op.y, token), arithmetic_);
   }
-}
-
-void Program::run(const ops::Rope& op, int token) {
-  kernels_.rope(row(op.x, token), row(op.angles, token), op.head_size, op.neighbours, op.x.width,
-                row(op.y, token), arithmetic_);
-}
-
-void Program::run(const ops::Gate& op, int token) {
-  kernels_.gate(row(op.x, token), row(op.up, token), op.gelu, op.x.width, row(op.y, token),
-                arithmetic_);
-}
-
-void Program::run(const ops::Add& op, int token) {
-  kernels_.add(row(op.a, token), row(op.b, token), op.a.width, row(op.y, token), arithmetic_);
 }
 
 void Program::run(const ops::Last& op) {
@@ -161,15 +168,19 @@ void Program::run(const ops::Attention& op) {
   const AttentionKernels& kernels = kernels_.attention[int(op.type)];
   Pool& pool = machine_->pool;
 
+  if (!pages_) throw std::invalid_argument("attention needs a cache");
+  const size_t tile_bytes = kernels.tile_bytes(shape.head_size);
+  const size_t layer = pages_->offset(op.layer, shape.kv_heads * tile_bytes);
+
   queries_.clear();
   int first_token = 0;
+  uint8_t* const* pages = addresses_.data();
   for (const Segment& segment : segments_) {
-    if (!segment.cache) throw std::invalid_argument("attention needs a cache");
-    uint8_t* cache =
-        segment.cache->layer(op.layer, shape.kv_heads * kernels.tile_bytes(shape.head_size));
     const auto store = [&](int head) {
       for (int i = 0, at = head * shape.head_size; i < segment.tokens; i++) {
-        kernels.store(shape, cache, head, segment.start + i, row(op.k, first_token + i) + at,
+        const int position = segment.start + i;
+        kernels.store(pages[position / kTile] + layer + head * tile_bytes, shape.head_size,
+                      position % kTile, row(op.k, first_token + i) + at,
                       row(op.v, first_token + i) + at, arithmetic_);
       }
     };
@@ -182,12 +193,12 @@ void Program::run(const ops::Attention& op) {
     const int count = segment.tokens * shape.group();
     for (int head = 0; head < shape.kv_heads; head++) {
       for (int first = 0; first < count; first += kQueryBlock) {
-        queries_.push_back({&shape, cache, head, segment.start, first,
+        queries_.push_back({&shape, pages, layer + head * tile_bytes, head, segment.start, first,
                             std::min(kQueryBlock, count - first), row(op.q, first_token),
                             row(op.y, first_token)});
       }
     }
-    first_token += segment.tokens;
+    first_token += segment.tokens, pages += pages_of(segment);
   }
 
   const int tasks = int(queries_.size());

@@ -1,5 +1,5 @@
 // The executor: a graph's operations in stages, each of which is one job for the pool.
-// backends/cpu.py plans the stages and the buffers.
+// backends/cpu/plan.py plans the stages and the buffers.
 #pragma once
 
 #include <memory>
@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "blocks.h"
 #include "kernels/interface.h"
 #include "platform.h"
 #include "pool.h"
@@ -26,14 +27,14 @@ struct Machine {
 
 // Weights in the kernels' layout, in memory that they share with the rest of a graph's.
 struct Matrix {
-  Matrix(const Machine&, const std::string& format, int rows, int columns, std::shared_ptr<Pages>,
+  Matrix(const Machine&, const std::string& format, int rows, int columns, std::shared_ptr<Memory>,
          size_t offset);
   void pack(Machine&, int first_row, int count, const uint8_t* rows) const;
 
   const FormatKernels& format;
   int rows, columns;
   size_t row_bytes;
-  std::shared_ptr<Pages> memory;
+  std::shared_ptr<Memory> memory;
   uint8_t* data;
 };
 
@@ -45,27 +46,21 @@ struct Value {
 
 namespace ops {
 
-struct Norm {
-  Value x, y;
-  std::vector<float> weight;
-  float epsilon;
+// Any operation of kernels/rows.h.
+struct Row {
+  Row(const Machine&, const std::string& kernel, std::vector<Value> inputs, Value y,
+      std::vector<int32_t> integers, std::vector<float> floats);
+
+  const RowKernel* kernel;
+  std::vector<Value> inputs;
+  Value y;
+  std::vector<int32_t> integers;
+  std::vector<float> floats;
 };
 struct Round {
   Value x, y;
   Rounding rounding;
   bool integers;
-};
-struct Rope {
-  Value x, angles, y;
-  int head_size;
-  bool neighbours;
-};
-struct Gate {
-  Value x, up, y;
-  bool gelu;
-};
-struct Add {
-  Value a, b, y;
 };
 struct Last {
   Value x, y;
@@ -86,33 +81,15 @@ struct Attention {
   CacheType type;
 };
 
-using Row = std::variant<Norm, Round, Rope, Gate, Add>;
+using Chain = std::vector<std::variant<Row, Round>>;
 
 }  // namespace ops
 
 // Row operations run as a chain on each token. Products in a stage do not depend on each other.
-using Stage =
-    std::variant<std::vector<ops::Row>, std::vector<ops::MatMul>, ops::Attention, ops::Last>;
-
-// One sequence's keys and values. A layer's memory is mapped when it is first used.
-class Cache {
- public:
-  explicit Cache(int capacity) : capacity(capacity) {}
-  Cache(const Cache&) = delete;
-  uint8_t* layer(int index, size_t tile_bytes);
-
-  const int capacity;
-
- private:
-  struct Layer {
-    std::unique_ptr<Pages> pages;
-    size_t tile_bytes;
-  };
-  std::vector<Layer> layers_;
-};
+using Stage = std::variant<ops::Chain, std::vector<ops::MatMul>, ops::Attention, ops::Last>;
 
 struct Segment {
-  Cache* cache;
+  std::vector<int> pages;
   int start, tokens, wanted;
 };
 
@@ -124,18 +101,15 @@ class Program {
   Program(const Program&) = delete;
 
   // Returns false if a value that had to be rounded was not finite.
-  bool run(const std::vector<void*>& external, const std::vector<Segment>&);
+  bool run(const std::vector<void*>& external, const Blocks* pages, std::vector<Segment>);
 
  private:
-  void run(const std::vector<ops::Row>&);
+  void run(const ops::Chain&);
   void run(const std::vector<ops::MatMul>&);
   void run(const ops::Attention&);
   void run(const ops::Last&);
-  void run(const ops::Norm&, int token);
+  void run(const ops::Row&, int token);
   void run(const ops::Round&, int token);
-  void run(const ops::Rope&, int token);
-  void run(const ops::Gate&, int token);
-  void run(const ops::Add&, int token);
   void attend_by_tiles(const ops::Attention&);
 
   int tokens(Value value) const { return value.narrow ? wanted_ : tokens_; }
@@ -149,13 +123,15 @@ class Program {
   std::shared_ptr<Machine> machine_;
   const Kernels& kernels_;
   std::vector<Stage> stages_;
-  std::vector<std::unique_ptr<Pages>> owned_;
+  std::vector<std::unique_ptr<Memory>> owned_;
   std::vector<void*> buffers_;
   std::atomic<bool> overflowed_{false};
   Arithmetic arithmetic_;
 
   // The current step, and lists whose room is kept between steps.
   std::vector<Segment> segments_;
+  const Blocks* pages_ = nullptr;
+  std::vector<uint8_t*> addresses_;  // Each segment's `Queries::pages`, end to end.
   int tokens_ = 0, wanted_ = 0;
   std::vector<Product> products_;
   std::vector<Queries> queries_;

@@ -66,16 +66,13 @@ struct Attention {
   static size_t tile_bytes(int size) {
     return 2 * matrix_units(size) * sizeof(Unit) + Cache::scale_bytes;
   }
-  static INLINE size_t tile_offset(const AttentionShape& shape, int kv_head, int tile) {
-    return (size_t(tile) * shape.kv_heads + kv_head) * tile_bytes(shape.head_size);
-  }
 
-  static void store_token(const AttentionShape& shape, uint8_t* cache, int kv_head, int position,
-                          const float* key, const float* value, const Arithmetic& arithmetic) {
-    auto* keys = reinterpret_cast<Unit*>(cache + tile_offset(shape, kv_head, position / kTile));
-    Unit* values = keys + matrix_units(shape.head_size);
-    auto* scales = reinterpret_cast<float*>(values + matrix_units(shape.head_size));
-    Cache::write(key, value, shape.head_size, position % kTile, keys, values, scales, arithmetic);
+  static void store_token(uint8_t* tile, int size, int slot, const float* key, const float* value,
+                          const Arithmetic& arithmetic) {
+    auto* keys = reinterpret_cast<Unit*>(tile);
+    Unit* values = keys + matrix_units(size);
+    auto* scales = reinterpret_cast<float*>(values + matrix_units(size));
+    Cache::write(key, value, size, slot, keys, values, scales, arithmetic);
   }
 
   // Steps [from, to) of R rows of operands, times kRowVectors vectors of a matrix's columns.
@@ -182,10 +179,9 @@ struct Attention {
   static void share_tile(const Queries& all, const Query* queries, int first, int end, int tile,
                          float* out, size_t stride) {
     static constexpr decltype(&share<1>) kByCount[] = {share<1>, share<2>, share<3>, share<4>};
-    const uint8_t* own = all.cache + tile_offset(*all.shape, all.kv_head, tile);
-    const uint8_t* next = all.cache + tile_offset(*all.shape, all.kv_head, tile + 1);
+    const uint8_t *own = all.pages[tile] + all.offset, *next = all.pages[tile + 1] + all.offset;
     for (int i = first; i < end; i += kQueriesAtOnce) {
-      // The first queries fetch the next tile, or else the next head's.
+      // The first queries fetch the next tile.
       const uint8_t* ahead = i == first ? next : own;
       kByCount[smaller(kQueriesAtOnce, end - i) - 1](queries + i, all.shape->head_size, own,
                                                      tile * kTile, ahead, out + i * stride, stride);

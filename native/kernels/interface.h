@@ -11,7 +11,8 @@ namespace qdiff {
 constexpr int kStepTokens = 256;  // The most tokens in a step.
 constexpr int kPanelRows = 32;    // Rows of a matrix in one task. Matrices are padded to this.
 constexpr int kMaxHeadSize = 256;
-constexpr int kQueryBlock = 48;  // Queries in one attention task.
+constexpr int kMaxRowInputs = 4, kMaxInstructions = 96;  // Of a row operation, and a formula.
+constexpr int kQueryBlock = 48;                          // Queries in one attention task.
 
 // From the definition of `exact`.
 constexpr int kChunk = 256;
@@ -120,7 +121,8 @@ struct AttentionShape {
 // Queries that read one key/value head: query i is token i / group, and head i % group of them.
 struct Queries {
   const AttentionShape* shape;
-  const uint8_t* cache;  // The layer's: by tile, then by head.
+  uint8_t* const* pages;  // The sequence's, and after them one more that is only prefetched.
+  size_t offset;          // Of this head's tile in a page.
   int kv_head;
   int start;  // The position of token 0.
   int first, count;
@@ -130,8 +132,8 @@ struct Queries {
 
 struct AttentionKernels {
   size_t (*tile_bytes)(int head_size);  // Of one head.
-  void (*store)(const AttentionShape&, uint8_t* cache, int kv_head, int position, const float* key,
-                const float* value, const Arithmetic&);
+  void (*store)(uint8_t* tile, int head_size, int slot, const float* key, const float* value,
+                const Arithmetic&);
   void (*attend)(const Queries&, const Arithmetic&);
   // The same in two passes, so that threads can share one query's tiles: [query][tile][share].
   void (*share_tiles)(const Queries&, int first_tile, int end_tile, int tiles, float* shares,
@@ -142,21 +144,41 @@ struct AttentionKernels {
 
 enum class CacheType { exact, f32, f16 };
 
+// One token's share of a row operation.
+struct RowCall {
+  const float* inputs[kMaxRowInputs];
+  int input_widths[kMaxRowInputs];
+  float* y;
+  int width;  // Of `y`.
+  const int32_t* integers;
+  int integer_count;
+  const float* floats;
+  const Arithmetic& arithmetic;
+};
+
+struct RowKernel {
+  const char* name;
+  void (*run)(const RowCall&);
+};
+
+// Three kinds of leaf, then the primitives of numerics/formula.py.
+#define QDIFF_PRIMITIVES(X) \
+  X(input)                  \
+  X(vector) X(constant) X(add) X(sub) X(mul) X(div) X(min) X(max) X(neg) X(abs) X(sqrt) X(exp2)
+#define QDIFF_ENUMERATOR(name) name,
+enum class Primitive : int32_t { QDIFF_PRIMITIVES(QDIFF_ENUMERATOR) };
+
 struct Kernels {
   const char* name;
   const FormatKernels* formats;
   int format_count;
   AttentionKernels attention[3];  // By CacheType.
+  const RowKernel* rows;
+  int row_count;
 
   // One token each.
-  void (*norm)(const float* x, const float* weight, int size, float epsilon, int width, float* y,
-               const Arithmetic&);
   void (*quantize)(const float* x, int width, const Rounding&, Quantized y, const Arithmetic&);
   void (*round)(const float* x, int width, const Rounding&, float* y, const Arithmetic&);
-  void (*rope)(const float* x, const float* angles, int head_size, bool neighbours, int width,
-               float* y, const Arithmetic&);
-  void (*gate)(const float* x, const float* up, bool gelu, int width, float* y, const Arithmetic&);
-  void (*add)(const float* a, const float* b, int width, float* y, const Arithmetic&);
 
   // Reads memory as fast as this instruction set can, for the benchmark's ceiling.
   uint32_t (*read)(const uint8_t* memory, size_t bytes);

@@ -45,12 +45,10 @@ extern const Kernels kKernels = {
         Attention<FloatCache<float>>::kernels(),
         Attention<FloatCache<uint16_t>>::kernels(),
     },
-    norm,
+    kRowKernels,
+    sizeof kRowKernels / sizeof kRowKernels[0],
     quantize,
     round,
-    rope,
-    gate,
-    add,
     read,
 };
 

@@ -51,6 +51,11 @@ INLINE Floats to_floats(V x) {
 
 INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
 
+INLINE Floats square_root(Floats x) {
+  for (int i = 0; i < kLanes; i++) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
 INLINE Floats flush(Floats x, float floor) {
   return Floats(Ints(x) & ~(magnitude(x) < splat(floor)));
 }

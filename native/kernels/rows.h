@@ -2,15 +2,19 @@
 #pragma once
 
 #include "math.h"
+#include "pointwise.h"
 
 namespace qdiff::QDIFF_ISA {
 
-static void norm(const float* x, const float* weight, int size, float epsilon, int width, float* y,
-                 const Arithmetic& arithmetic) {
-  const float floor = arithmetic.floor;
+// Integers: the run. Floats: the epsilon, then the weight.
+static void norm(const RowCall& call) {
+  const float *x = call.inputs[0], *weight = call.floats + 1;
+  const float epsilon = call.floats[0], floor = call.arithmetic.floor;
+  const int size = call.integers[0], width = call.width;
+  float* y = call.y;
   for (int first = 0; first < width; first += size) {
     const float mean = sum_of_squares(x + first, size) / float(size);
-    require_finite(mean, arithmetic);
+    require_finite(mean, call.arithmetic);
     const float inverse = 1 / __builtin_sqrtf(mean + epsilon);
     for (int i = 0; i < size; i += kLanes) {
       const Floats normal = load<Floats>(x + first + i) * inverse;
@@ -19,8 +23,11 @@ static void norm(const float* x, const float* weight, int size, float epsilon, i
   }
 }
 
-static void rope(const float* x, const float* angles, int head_size, bool neighbours, int width,
-                 float* y, const Arithmetic& arithmetic) {
+// Integers: the size of a head, and whether its pairs are neighbours.
+static void rope(const RowCall& call) {
+  const float *x = call.inputs[0], *angles = call.inputs[1], floor = call.arithmetic.floor;
+  const int head_size = call.integers[0], neighbours = call.integers[1], width = call.width;
+  float* y = call.y;
   // Each value becomes itself times a cosine, plus its partner times a signed sine.
   float cosines[kMaxHeadSize], sines[kMaxHeadSize];
   const int half = head_size / 2;
@@ -30,7 +37,6 @@ static void rope(const float* x, const float* angles, int head_size, bool neighb
     sines[first] = -angles[half + pair];
     sines[second] = angles[half + pair];
   }
-  const float floor = arithmetic.floor;
   for (int head = 0; head < width; head += head_size) {
     for (int i = 0; i < head_size; i += kLanes) {
       const Floats own = load<Floats>(x + head + i);
@@ -43,21 +49,11 @@ static void rope(const float* x, const float* angles, int head_size, bool neighb
   }
 }
 
-static void gate(const float* x, const float* up, bool gelu, int width, float* y,
-                 const Arithmetic& arithmetic) {
-  const float floor = arithmetic.floor;
-  for (int i = 0; i < width; i += kLanes) {
-    const Floats part = load<Floats>(x + i);
-    const Floats slope = gelu ? 2.3022082f + 0.10294324f * (part * part) : splat(kLog2E);
-    store(y + i, flush(part / (1.0f + exp2(-(part * slope))) * load<Floats>(up + i), floor));
-  }
-}
-
-static void add(const float* a, const float* b, int width, float* y, const Arithmetic& arithmetic) {
-  const float floor = arithmetic.floor;
-  for (int i = 0; i < width; i += kLanes) {
-    store(y + i, flush(load<Floats>(a + i) + load<Floats>(b + i), floor));
-  }
-}
+// backends/cpu/rows.py gives each its integers and floats.
+constexpr RowKernel kRowKernels[] = {
+    {"pointwise", pointwise},
+    {"norm", norm},
+    {"rope", rope},
+};
 
 }  // namespace qdiff::QDIFF_ISA

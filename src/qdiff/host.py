@@ -5,9 +5,12 @@ import os
 import platform
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+
+import qdiff._native as _native
 
 
 @cache
@@ -34,6 +37,19 @@ def default_threads() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, math.ceil(int(quota) / int(period)))
     return count
+
+
+@cache
+def physical_memory() -> int:
+    """In bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def default_floats() -> Iterator[None]:
+    """Round to nearest and keep subnormals, whatever another library has set in this thread."""
+    with _native.DefaultFloats():
+        yield
 
 
 def _sysctl(name: str) -> str:

@@ -1,14 +1,16 @@
 """One suite for every back end. The NumPy back end is the definition that they must meet."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from support.backends import ISAS, TARGETS, backend_for, model_on, numpy_model
+from support.gaps import GAPS
 
 from qdiff import graph as ops
-from qdiff.backends.interface import Segment
+from qdiff.backends.cases import cases_of, graph_of, operations
+from qdiff.backends.interface import Cache, Segment, new_cache, pages_for
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
@@ -16,7 +18,7 @@ from qdiff.files.tensor import Tensor
 from qdiff.graph.builder import Builder
 from qdiff.making.random_weights import SCALES, seeded_tensor
 from qdiff.making.seeded import SHAPES
-from qdiff.numerics import exact
+from qdiff.numerics import exact, formula
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
 
@@ -24,6 +26,11 @@ TUNED = [name for name, format in FORMATS.items() if format.is_tuned]
 PACKED = [name for name in TUNED if not FORMATS[name].is_float]
 FAMILIES = ["llama3", "qwen2", "qwen3", "gemma3"]
 IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(330)]
+CASES = {
+    f"{kind.__name__}-{index}": case
+    for kind in operations()
+    for index, case in enumerate(cases_of(kind))
+}
 ORACLE = NumpyBackend()
 
 
@@ -47,7 +54,7 @@ def relative_error(actual, expected):
 
 def run(backend, graph, **inputs):
     tokens = len(next(iter(inputs.values())))
-    cache = backend.new_cache(graph, tokens) if graph.attentions else None
+    cache = new_cache(backend, graph, tokens) if graph.attentions else None
     if graph.arithmetic == "exact":
         inputs = {name: exact.flush(x) for name, x in inputs.items()}
     return backend.compile(graph).run(inputs, [Segment(cache, 0, tokens, tokens)])["y"]
@@ -59,18 +66,12 @@ def product(backend, tensor, x, setup="exact"):
     return run(backend, build.graph(y), x=x)
 
 
-def one_node(backend, op, **inputs):
-    build = Builder(Setup.parse("exact"))
-    nodes = [build.input(name, x.shape[1]) for name, x in inputs.items()]
-    return run(backend, build.graph(build.node("y", op, *nodes)), **inputs)
-
-
 def awkward(rng, tokens, width):
     """Activations with outliers, zero blocks, and blocks on both sides of the floor."""
-    x = rng.standard_normal((tokens, width // 32, 32), np.float32)
+    x = rng.standard_normal((tokens, -(-width // 32), 32), np.float32)
     x *= rng.choice(np.float32([1, 1, 1, 0, 2**-33, 2**-20, 1e-42, 1e4]), (*x.shape[:2], 1))
     x *= np.where(rng.random(x.shape) < 0.01, np.float32(300), np.float32(1))
-    return x.reshape(tokens, width)
+    return x.reshape(tokens, -1)[:, :width]
 
 
 def with_scales(tensor, choose):
@@ -120,39 +121,91 @@ def test_the_largest_integer_sums_do_not_overflow(backend, name):
         )
 
 
-@pytest.mark.parametrize(
-    "op",
-    [
-        ops.Norm(Tensor.from_floats("w", np.linspace(-2, 2, 576)), 1e-6),
-        ops.Norm(Tensor.from_floats("w", np.linspace(0, 1e-9, 96)), 1e-5),
-        ops.Gate("silu"),
-        ops.Gate("gelu"),
-        ops.Add(),
-        ops.Rope(96, "neighbours"),
-        ops.Rope(96, "halves"),
-    ],
-    ids=lambda op: type(op).__name__,
-)
-def test_exact_row_operations_have_the_definitions_bits(backend, op, rng):
-    inputs = {"x": awkward(rng, 9, 576)}
-    if not isinstance(op, ops.Norm):
-        inputs["other"] = awkward(rng, 9, 96 if isinstance(op, ops.Rope) else 576)
-    assert_same_bits(one_node(backend, op, **inputs), one_node(ORACLE, op, **inputs))
+DATA = {
+    "ordinary": lambda rng, tokens, width: 2 * rng.standard_normal((tokens, width), np.float32),
+    "awkward": awkward,
+    "flat": lambda rng, tokens, width: np.ones((tokens, width), np.float32),  # Ties; large sums.
+}
+# Each step's tokens by sequence: prefills, decodes, and both at once, across the ends of pages.
+MIXED = ({0: 61, 1: 1}, {0: 1}, {1: 1, 0: 1, 2: 1}, {2: 17, 0: 85, 1: 1}, {0: 1, 2: 2}, {0: 1})
 
 
-@pytest.mark.parametrize("kind", ["ordinary", "awkward", "flat"])
-@pytest.mark.parametrize(("size", "window"), [(64, None), (96, 70), (256, None)])
-def test_exact_attention_has_the_definitions_bits(backend, size, window, kind, rng):
-    op = ops.Attention(0, heads=3, kv_heads=1, head_size=size, scale=size**-0.5, window=window)
-    make = {
-        "ordinary": lambda width: 2 * rng.standard_normal((150, width), np.float32),
-        "awkward": lambda width: awkward(rng, 150, width),
-        "flat": lambda width: np.ones((150, width), np.float32),  # The largest sums.
-    }[kind]
-    inputs = {"q": make(3 * size), "k": make(size), "v": make(size)}
-    expected = one_node(ORACLE, op, **inputs)
-    assert kind != "flat" or np.allclose(expected, 1, atol=1e-3)
-    assert_same_bits(one_node(backend, op, **inputs), expected)
+def run_mixed(backend, graph, data, steps=MIXED):
+    """Three sequences, whose pages interleave in a pool that grows as they do."""
+    rng, pool, program = np.random.default_rng(0), backend.new_pool(graph), backend.compile(graph)
+    caches, lengths, rows = [Cache(pool, state=2 - i) for i in range(3)], [0] * 3, []
+    pool.states.reserve(3)
+    for step in steps:
+        segments = []
+        for i, tokens in step.items():
+            while len(caches[i].pages) < pages_for(lengths[i] + tokens):
+                caches[i].pages.append(sum(len(cache.pages) for cache in caches))
+                pool.pages.reserve(caches[i].pages[-1] + 1)
+            segments.append(Segment(caches[i], lengths[i], tokens, min(tokens, i + 1) % 3))
+            lengths[i] += tokens
+        inputs = {
+            node.name: exact.flush(DATA[data](rng, sum(step.values()), node.width))
+            for node in graph.nodes
+            if not node.inputs
+        }
+        rows.append(program.run(inputs, segments)["y"])
+    return np.vstack(rows)
+
+
+def run_case(backend, name, data, setup="exact"):
+    graph = graph_of(CASES[name], setup)
+    return run_mixed(backend, graph, data, MIXED if CASES[name].op.state else MIXED[:3])
+
+
+oracle_case = functools.cache(functools.partial(run_case, ORACLE))
+
+
+def is_gap(backend, name):
+    device = type(backend).__name__.removesuffix("Backend").lower()
+    return bool({name, name.partition("-")[0]} & GAPS[device])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_operation_has_the_definitions_bits(backend, name):
+    if is_gap(backend, name):
+        with pytest.raises(QdiffError, match=f"no kernel for this {name.partition('-')[0]}"):
+            run_case(backend, name, "flat")
+        return
+    for data in DATA:
+        assert_same_bits(run_case(backend, name, data), oracle_case(name, data))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_definition_is_close_to_its_ideal(name):
+    found, ideal = (oracle_case(name, "ordinary", setup) for setup in ("exact", "reference"))
+    assert relative_error(found, ideal) < 1e-3
+
+
+def test_an_unknown_operation_is_refused_by_name(backend):
+    @dataclass(frozen=True)
+    class Sideways(ops.Rope):
+        """It must not run as the operation that it extends."""
+
+    graph = graph_of(ops.Case(Sideways(32, "halves"), (32, 32)))
+    with pytest.raises(QdiffError, match=r"no kernel for this Sideways \(y\)"):
+        backend.compile(graph)
+
+
+def test_every_primitive_of_a_formula_has_the_definitions_bits(backend):
+    weight = Tensor.from_floats("w", np.linspace(-1, 1, 200))
+
+    @dataclass(frozen=True)
+    class Everything(ops.Pointwise):
+        inputs, vectors = 2, (weight,)
+
+        def exact(self, x, y, w):
+            bounded = formula.minimum(formula.maximum(x, -3), y)
+            return formula.exp2(-bounded) / (formula.sqrt(abs(x)) + 1) - w * y
+
+    graph = graph_of(ops.Case(Everything(), (200, 200)))
+    used = {step.kind for step in Everything().formula.instructions}
+    assert used >= set(formula.PRIMITIVES)
+    assert_same_bits(*(run_mixed(b, graph, "awkward", MIXED[:1]) for b in (backend, ORACLE)))
 
 
 @functools.cache

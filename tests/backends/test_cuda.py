@@ -1,6 +1,5 @@
 """The paths of the CUDA kernels that the conformance suite's shapes do not reach. Needs a GPU."""
 
-import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,7 +15,7 @@ from support.backends import backend_for, model_on, numpy_model
 import qdiff
 from qdiff import graph as ops
 from qdiff.backends.cuda import products
-from qdiff.backends.interface import Segment
+from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
@@ -81,7 +80,7 @@ def test_decode_attends_far_back_for_any_heads(cuda, heads, kv_heads, size, wind
     build = Builder(Setup.parse("exact"))
     op = ops.Attention(0, heads, kv_heads, size, size**-0.5, window)
     graph = build.graph(build.node("y", op, *(build.input(*item) for item in widths.items())))
-    backends = [(b.compile(graph), b.new_cache(graph, 1100)) for b in (cuda, NumpyBackend())]
+    backends = [(b.compile(graph), new_cache(b, graph, 1100)) for b in (cuda, NumpyBackend())]
     start = 0
     for tokens in (512, 511, 1, 1, 1):
         inputs = {name: rng.standard_normal((tokens, n), np.float32) for name, n in widths.items()}
@@ -114,16 +113,21 @@ def test_the_probe_passes_and_any_thread_can_run(cuda, seeded):
     assert_same_bits(logits, numpy_model(seeded()).logits(IDS[:9]))
 
 
-def test_too_little_memory_is_an_error_that_the_model_survives(cuda, seeded):
+def test_memory_follows_the_tokens_that_are_held(cuda, seeded):
     model = qdiff.load(seeded(), "exact@cuda", context=2**30)
-    with pytest.raises(QdiffError, match=r"too little GPU memory for a cache .*\(-c\)"):
-        model.session()
+    sessions = [model.session() for _ in range(100)]
+    for session in sessions:
+        session.feed(IDS[:2])
+    pages = model.scheduler.cache.pool.pages
+    assert len(pages.addresses) * pages.block_bytes <= 64 << 20
+
+
+def test_too_little_memory_is_an_error_that_the_model_survives(cuda, seeded, monkeypatch):
+    model = model_on(cuda, seeded())
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            cuda.device, "free_bytes", lambda: 2 * model.scheduler.cache.pool.pages.block_bytes
+        )
+        with pytest.raises(QdiffError, match=r"80 tokens does not fit .* room for 64"):
+            model.logits(IDS)
     assert_same_bits(model.logits(IDS[:3]), numpy_model(seeded()).logits(IDS[:3]))
-
-
-def test_a_dropped_session_gives_its_memory_back(cuda, seeded):
-    model = qdiff.load(seeded(), "exact@cuda", context=2**30)
-    gc.collect()
-    capacity = cuda.device.free_bytes() // 10 // 1100  # About a tenth of what is free.
-    for _ in range(15):
-        model.session(capacity).feed(IDS[:2])

@@ -20,6 +20,7 @@ from qdiff.backends.cuda.fusion import Attend, Products, fuse
 from qdiff.backends.cuda.plan import Layout, Shape
 from qdiff.backends.cuda.weights import chunk_order, tiled_bytes
 from qdiff.backends.interface import Segment
+from qdiff.engine.session import feed_together
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 from qdiff.graph.builder import Builder
@@ -42,6 +43,12 @@ class DryDevice:
 
     def allocate(self, size, purpose, cure):
         return device.Buffer(1 << 32, size)
+
+    def free_bytes(self):
+        return 1 << 34
+
+    def record(self, queue):
+        return queue
 
     def allocate_pinned(self, size):
         self.pinned = np.zeros(size, np.uint8)
@@ -134,8 +141,8 @@ def test_values_that_live_together_never_share_memory(seeded):
     graph = graph_of(seeded("gemma3"))
     graph = graph.part(("logits", "blk.1.attn"))
     tasks = fuse(graph)
-    inputs = tuple((node.name, 9, None, 1) for node in graph.nodes if not node.inputs)
-    layout = Layout(graph, tasks, Shape(((9, 2),), inputs))
+    inputs = tuple((node.name, None, 1) for node in graph.nodes if not node.inputs)
+    layout = Layout(graph, tasks, Shape(16, 2, 4, inputs))
     born = {node.name: index for index, task in enumerate(tasks) for node in task.writes}
     dies = {name: index for index, task in enumerate(tasks) for name in task.reads}
     dies["blk.1.attn"] = len(tasks)
@@ -146,8 +153,23 @@ def test_values_that_live_together_never_share_memory(seeded):
             assert layout.offsets[first] + layout.sizes[first] <= layout.offsets[second]
 
 
+def test_a_mixed_step_is_one_attention_launch_a_layer_and_needs_no_new_plan(seeded):
+    dry = DryDevice()
+    model = model_on(backend := CudaBackend(dry), seeded())
+    for decodes, prompt in (32, 200), (25, 220), (30, 170):
+        sessions = [model.session() for _ in range(decodes + 1)]
+        dry.launches.clear()
+        feed_together(sessions, [[1]] * decodes + [range(prompt)], 1)
+        assert [x.kernel for x in dry.launches].count("attend") == len(
+            model.runner.graph().attentions
+        )
+    assert len(backend._plans) == 2  # With up to 32 wanted rows, and with more.
+
+
 def test_a_preset_is_refused(seeded):
-    with pytest.raises(QdiffError, match="only the CPU emulates"):
+    with pytest.raises(
+        QdiffError, match=r"CUDA has no kernel for this Quantize .* Run it on the CPU"
+    ):
         model_on(CudaBackend(DryDevice()), seeded(), "llamacpp-cuda")
 
 

@@ -3,6 +3,7 @@ import pytest
 
 from qdiff import graph as ops
 from qdiff.backends import probe
+from qdiff.backends.cases import operations
 from qdiff.backends.numpy import NumpyBackend, NumpyProgram
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
@@ -83,8 +84,9 @@ def test_a_device_that_passes_is_probed_once():
         lambda op, segments, *inputs: seen.append((type(op), segments[0].tokens))
     )
     probe.require_exact(backend)
-    kinds = set(ops.Op.__args__) - {ops.Input, ops.Round}
+    probe.require_exact(backend, operations())
+    kinds = set(operations()) - {ops.Input, ops.Round}
     assert set(seen) == {(kind, tokens) for kind in kinds for tokens, _ in probe.STEPS}
     seen.clear()
-    probe.require_exact(backend)
+    probe.require_exact(backend, operations())
     assert not seen

@@ -13,7 +13,7 @@ from support.backends import TARGETS, backend_for, model_on, numpy_model
 
 import qdiff
 from qdiff import graph as ops
-from qdiff.backends.interface import Segment
+from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.backends.probe import require_exact
 from qdiff.backends.webgpu import WebGpuBackend, device, list_devices
@@ -119,17 +119,17 @@ def test_a_real_gpus_tiles_give_the_same_bits(backend, rng):
     inputs = rng.standard_normal((20, 4640), np.float32)
 
     def outputs(backend):
-        cache = backend.new_cache(graph, 20)
-        segments = [Segment(cache, 0, 17, 17), Segment(cache, 17, 3, 3)]
-        return backend.compile(graph).run({"x": inputs}, segments)["y"]
+        cache, program = new_cache(backend, graph, 20), backend.compile(graph)
+        steps = ((inputs[at : at + n], Segment(cache, at, n, n)) for at, n in ((0, 17), (17, 3)))
+        return np.vstack([program.run({"x": x}, [segment])["y"] for x, segment in steps])
 
     assert_same_bits(outputs(backend), outputs(NumpyBackend()))
 
 
 @pytest.mark.parametrize(
-    "limit", [("buffer_limit", 40_000), ("grid_limit", 16)], ids=lambda x: x[0]
+    "limit", [("buffer_limit", 68_000), ("grid_limit", 16)], ids=lambda x: x[0]
 )
-def test_weights_caches_and_steps_are_split_to_fit_the_limits(backend, seeded, limit, monkeypatch):
+def test_weights_and_steps_are_split_to_fit_the_limits(backend, seeded, limit, monkeypatch):
     setattr(backend.device, *limit)
     sizes, create = [], backend.device.buffer
     monkeypatch.setattr(backend.device, "buffer", lambda n, *a: sizes.append(n) or create(n, *a))
@@ -138,7 +138,6 @@ def test_weights_caches_and_steps_are_split_to_fit_the_limits(backend, seeded, l
     assert_same_bits(np.vstack(logits), numpy_model(seeded(ONE_LAYER)).logits(IDS, last=22))
     assert max(sizes) <= backend.device.buffer_limit
     assert max(len(matrix.pieces) for matrix in backend._matrices.values()) > 1
-    assert len(session._cache.layers[0]) == (2 if limit[0] == "buffer_limit" else 1)
 
 
 def test_a_dropped_model_leaves_nothing_on_the_device(backend, seeded):
@@ -166,18 +165,17 @@ def test_too_little_memory_is_one_line_and_the_model_goes_on(backend, seeded, mo
         raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
 
     model = model_on(backend, seeded(ONE_LAYER))
-    session = model.session(8)
+    session = model.session()
+    model.logits(IDS[:1])
     with monkeypatch.context() as patch:
         patch.setattr(backend.device, "buffer", refuse)
         with pytest.raises(QdiffError, match="too little memory for the weights"):
             model_on(backend, seeded(ONE_LAYER))
-        with pytest.raises(QdiffError, match=r"too little memory for a cache of 99 tokens.*\(-c\)"):
-            model.session(99)
+        with pytest.raises(QdiffError, match="70 tokens does not fit in the KV cache"):
+            session.feed(IDS)
         with pytest.raises(QdiffError, match="too little memory for a step"):
-            session.feed(IDS[:2])
+            session.feed(IDS[:60])
     assert_same_bits(session.feed(IDS[:2]), numpy_model(seeded(ONE_LAYER)).logits(IDS[:2]))
-    with pytest.raises(QdiffError, match=r"Lower the context \(-c\)"):
-        backend.new_cache(model.runner.graph(), 2**31)
 
 
 def test_a_driver_that_is_absent_is_an_error_and_no_fallback(backend, seeded):

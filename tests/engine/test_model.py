@@ -146,3 +146,20 @@ started.wait()
 """
     done = subprocess.run([sys.executable, "-c", program, seeded()], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_the_callers_rounding_mode_changes_no_bit_and_is_kept(seeded):
+    """The model is loaded inside it too, and its angles are computed in Python."""
+    program = """
+import ctypes, ctypes.util, platform, sys, numpy, qdiff
+path = sys.argv[1]
+upward = int(sys.argv[2]) * (0x800 if platform.machine() == "x86_64" else 0x400000)
+sampling, _ = qdiff.Sampling(1.3, top_p=0.9), qdiff.load
+libm = ctypes.CDLL(ctypes.util.find_library("m"))
+libm.fesetround(upward)
+print(qdiff.load(path).generate(range(70), 5, sampling=sampling, digest=True).digest)
+print(qdiff.QMatMul.from_gguf(path, "blk.0.attn_q.weight")(numpy.ones(256)).tobytes())
+assert libm.fegetround() == upward
+"""
+    commands = ([sys.executable, "-c", program, seeded("gemma3"), mode] for mode in "01")
+    assert len({subprocess.check_output(command) for command in commands}) == 1

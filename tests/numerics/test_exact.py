@@ -7,7 +7,8 @@ from support.texts import prose
 import qdiff
 from qdiff.files.tensor import Tensor
 from qdiff.graph.weights import WIDE, Weights, integer_parts
-from qdiff.numerics import exact
+from qdiff.numerics import activations, exact
+from qdiff.numerics.formula import Formula
 from qdiff.numerics.rounding import to_bfloat
 
 PROMPT = [1, 4093, 198, 1780, 314, 36828, 47, 2, 198, 1, 520, 9531, 198]
@@ -17,9 +18,11 @@ def test_exp2_and_the_activations_are_float32_accurate():
     x = np.linspace(-40, 40, 100_001, dtype=np.float32)
     wide = x.astype(np.float64)
     np.testing.assert_allclose(exact.exp2(x), 2**wide, rtol=2e-7)
-    np.testing.assert_allclose(exact.silu(x), wide / (1 + np.exp(-wide)), rtol=5e-7, atol=1e-7)
+    np.testing.assert_allclose(
+        Formula.trace(activations.silu, 1)(x), wide / (1 + np.exp(-wide)), rtol=5e-7, atol=1e-7
+    )
     gelu = wide / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3)))
-    np.testing.assert_allclose(exact.gelu(x), gelu, rtol=5e-7, atol=2e-7)
+    np.testing.assert_allclose(Formula.trace(activations.gelu, 1)(x), gelu, rtol=5e-7, atol=2e-7)
 
 
 @pytest.mark.parametrize("size", [32, 64, 256])

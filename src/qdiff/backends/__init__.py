@@ -1,6 +1,7 @@
 """The executors of graphs."""
 
 from qdiff.backends.interface import Backend
+from qdiff.graph import Graph
 from qdiff.numerics.setup import Setup
 
 
@@ -29,3 +30,11 @@ def open_backend(setup: Setup, threads: int | None = None, isa: str | None = Non
     if setup.is_exact:
         require_exact(backend)
     return backend
+
+
+def probe_operations(setup: Setup, backend: Backend, graph: Graph) -> None:
+    """Before a GPU runs a graph under `exact`, it must pass the probe for each operation of it."""
+    if setup.is_exact and setup.device != "cpu":
+        from qdiff.backends.probe import require_exact
+
+        require_exact(backend, dict.fromkeys(type(node.op) for node in graph.nodes))

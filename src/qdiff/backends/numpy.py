@@ -1,5 +1,6 @@
-"""The NumPy back end: the readable definition of every operation, and `reference`."""
+"""The NumPy back end: the definition that the others must meet, and `reference`."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,15 +9,33 @@ import numpy as np
 
 from qdiff import graph as ops
 from qdiff.arrays import Array, Floats
-from qdiff.backends.interface import Segment
-from qdiff.graph import Graph, Node
+from qdiff.backends.interface import Pool, Segment, pages_for, require_kernels
+from qdiff.graph import PAGE, Graph, Node
 from qdiff.graph.weights import float_weights, integer_parts
+from qdiff.host import physical_memory
 from qdiff.numerics import exact
 from qdiff.numerics.rounding import Blocks, to_half
 
 KEPT_BYTES = 768 << 20  # Decoded weights kept between steps. The rest is decoded at each use.
 
-Cache = dict[int, tuple[Floats, Floats]]  # Keys and values by layer: [positions, heads, size].
+KINDS = ops.Quantize, ops.Round, ops.MatMul, ops.Attention, ops.Last
+
+
+class ArrayBlocks:
+    """Each block is a dictionary, in which an operation keeps its arrays."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self.blocks: list[dict[object, Any]] = []
+        self._block_bytes = block_bytes
+
+    def most(self) -> int:
+        return physical_memory() // max(self._block_bytes, 1)
+
+    def reserve(self, count: int) -> None:
+        self.blocks += [{} for _ in range(count - len(self.blocks))]
+
+    def copy(self, source: int, target: int) -> None:
+        self.blocks[target] = copy.deepcopy(self.blocks[source])
 
 
 class NumpyBackend:
@@ -28,11 +47,17 @@ class NumpyBackend:
         self._kept: dict[tuple[object, ...], list[Floats]] = {}
         self._room = KEPT_BYTES
 
+    def has_kernel(self, graph: Graph, node: Node) -> bool:
+        return isinstance(node.op, ops.Pointwise | ops.RowOp) or type(node.op) in KINDS
+
     def compile(self, graph: Graph) -> "NumpyProgram":
+        require_kernels(graph, "NumPy", self.has_kernel)
         return NumpyProgram(graph, self)
 
-    def new_cache(self, graph: Graph, capacity: int) -> Cache:
-        return {}
+    def new_pool(self, graph: Graph) -> Pool:
+        # It keeps floats of up to 8 bytes, where the graph counts on 2 or 4.
+        sizes = graph.page_bytes, graph.state_bytes
+        return Pool(*(ArrayBlocks(2 * sum(parts.values())) for parts in sizes))
 
     def float_slabs(self, op: ops.MatMul) -> Iterator[Floats]:
         weights, key = op.weights, (op.weights, op.weight_rounding)
@@ -72,34 +97,26 @@ class NumpyProgram:
         if len(x.codes if isinstance(x, Blocks) else x) == 0:
             return np.empty((0, node.width), self.dtype)
         match op := node.op:
-            case ops.Norm():
-                return self.norm(op, x)
+            case ops.Pointwise():
+                vectors = [vector.floats() for vector in op.vectors]
+                if self.is_exact:
+                    return op.formula(x, *others, *map(exact.flush, vectors))
+                return op.ideal(x, *others, *vectors)
+            case ops.RowOp():
+                return op.exact(x, *others) if self.is_exact else op.ideal(x, *others)
             case ops.Quantize():
                 return op.rounding.blocks(x)
             case ops.Round():
                 return op.rounding.floats(x)
             case ops.MatMul():
                 return self.matmul(op, x)
-            case ops.Rope():
-                return rope(op, x, others[0])
             case ops.Attention():
                 parts = zip(segments, *(_split(y, segments) for y in (x, *others)), strict=True)
                 return np.vstack([self.attention(op, *part) for part in parts])
-            case ops.Gate():
-                return self.activate(op, x) * others[0]
-            case ops.Add():
-                return x + others[0]
             case ops.Last():
                 parts = zip(segments, _split(x, segments), strict=True)
                 return np.vstack([rows[len(rows) - segment.wanted :] for segment, rows in parts])
         raise TypeError(f"{node.name} cannot be evaluated")
-
-    def norm(self, op: ops.Norm, x: Floats) -> Floats:
-        runs, weight = x.reshape(len(x), -1, op.weight.columns), op.weight.floats()
-        if self.is_exact:
-            return exact.rms_norm(runs, weight, op.epsilon).reshape(x.shape)
-        mean = np.square(runs).mean(-1, keepdims=True)
-        return (runs / np.sqrt(mean + op.epsilon) * weight).reshape(x.shape)
 
     def matmul(self, op: ops.MatMul, x: Floats | Blocks) -> Floats:
         if isinstance(x, Blocks):
@@ -121,23 +138,13 @@ class NumpyProgram:
             y -= (x.totals - floats.reshape(*x.totals.shape, 32).sum(-1)) @ weights.minimums.T
         return y.astype(self.dtype)
 
-    def activate(self, op: ops.Gate, x: Floats) -> Floats:
-        if self.is_exact:
-            return exact.silu(x) if op.activation == "silu" else exact.gelu(x)
-        if op.activation == "silu":
-            return x / (1 + np.exp(-x))
-        return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
-
     def attention(
         self, op: ops.Attention, segment: Segment, q: Floats, k: Floats, v: Floats
     ) -> Floats:
         q, k, v = (x.reshape(len(x), -1, op.head_size) for x in (q, k, v))
         if op.cache == "f16" and not self.is_exact:
             k, v = to_half(k), to_half(v)
-        if segment.start:
-            old_k, old_v = (old[: segment.start] for old in segment.cache[op.layer])
-            k, v = np.concatenate([old_k, k]), np.concatenate([old_v, v])
-        segment.cache[op.layer] = k, v
+        k, v = _stored(segment, (op.layer, "keys"), k), _stored(segment, (op.layer, "values"), v)
 
         visible = attention_mask(op, segment.start, len(q))
         heads = []
@@ -164,12 +171,15 @@ def float_product(op: ops.MatMul, x: Floats, weights: Floats) -> Floats:
     return total
 
 
-def rope(op: ops.Rope, x: Floats, angles: Floats) -> Floats:
-    half = op.head_size // 2
-    cos, sin = angles[:, None, :half], angles[:, None, half:]
-    shape, axis = ((half, 2), -1) if op.pairing == "neighbours" else ((2, half), -2)
-    a, b = np.moveaxis(x.reshape(len(x), -1, *shape), axis, 0)
-    return np.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape)
+def _stored(segment: Segment, key: object, rows: Floats) -> Floats:
+    """Write a segment's rows to its pages, and return those of all positions so far."""
+    end, blocks = segment.start + len(rows), segment.cache.pool.pages.blocks
+    pages = [blocks[page] for page in segment.cache.pages[: pages_for(end)]]
+    for position, row in enumerate(rows, segment.start):
+        if key not in (page := pages[position // PAGE]):
+            page[key] = np.zeros((PAGE, *row.shape), row.dtype)
+        page[key][position % PAGE] = row
+    return np.concatenate([page[key] for page in pages])[:end]
 
 
 def attention_mask(op: ops.Attention, start: int, tokens: int) -> Array:

@@ -1,21 +1,24 @@
 """The start-up probe: a device must give NumPy's bits on one small layer before it runs `exact`.
 
 A shader compiler may fuse a multiply with an add, reorder a sum, approximate a division or a
-square root, or flush a subnormal scale. Each changes some of the probe's results.
+square root, or flush a subnormal scale. Each changes some of the probe's results. An operation
+that the layer lacks is probed on its first test case, when a model needs it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from qdiff import graph as ops
 from qdiff.arrays import Floats
-from qdiff.backends.interface import Backend, Segment
+from qdiff.backends.cases import cases_of, graph_of
+from qdiff.backends.interface import Backend, Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
-from qdiff.graph import Graph, Node
+from qdiff.graph import Graph, Node, Op
 from qdiff.graph.builder import Builder
+from qdiff.host import default_floats
 from qdiff.making.random_weights import random_vector, seeded_tensor
 from qdiff.numerics import exact
 from qdiff.numerics.setup import Setup
@@ -25,16 +28,31 @@ HEADS, HEAD_SIZE = 4, 64
 # Tokens and wanted tokens: a prefill that crosses a tile of keys, then a decode step.
 STEPS = ((exact.TILE + 2, 24), (1, 1))
 
-_passed: set[tuple[type, str]] = set()
+_passed: dict[tuple[type, str], set[type[Op]]] = {}
 
 
-def require_exact(backend: Backend) -> None:
-    """Raise unless the back end's kernels give the defined bits. A device is probed once."""
+@default_floats()
+def require_exact(backend: Backend, kinds: Iterable[type[Op]] = ()) -> None:
+    """Raise unless the kernels give the defined bits, on the layer and for operations of `kinds`.
+
+    Nothing is probed twice on a device.
+    """
     device = type(backend), backend.description
-    if device in _passed:
-        return
-    graph = _layer()
-    # The layer runs first as a model's would, with the back end's fusions.
+    if device not in _passed:
+        layer = _layer()
+        _require_same(backend, layer)
+        _passed[device] = {type(node.op) for node in layer.nodes}
+    for kind in kinds:
+        if kind not in _passed[device]:
+            graph = graph_of(case) if (case := next(cases_of(kind), None)) else None
+            # An operation with no kernel is refused by name, when a graph has it.
+            if graph and backend.has_kernel(graph, graph.named["y"]):
+                _require_same(backend, graph)
+            _passed[device].add(kind)
+
+
+def _require_same(backend: Backend, graph: Graph) -> None:
+    # The graph runs first as a model's would, with the back end's fusions.
     if difference := _first_difference(backend, graph):
         taps = [n.name for n in graph.nodes if not isinstance(n.op, ops.Input | ops.Quantize)]
         difference = _first_difference(backend, graph.part(taps)) or difference
@@ -42,7 +60,6 @@ def require_exact(backend: Backend) -> None:
             f"{backend.description} failed the probe for exact: {difference}. "
             "Run exact on the CPU or f32 on this device, or try another driver."
         )
-    _passed.add(device)
 
 
 def _first_difference(backend: Backend, graph: Graph) -> str | None:
@@ -60,15 +77,18 @@ def _first_difference(backend: Backend, graph: Graph) -> str | None:
 
 def _run(backend: Backend, graph: Graph) -> Iterator[dict[str, Floats]]:
     program, start = backend.compile(graph), 0
-    cache = backend.new_cache(graph, sum(tokens for tokens, _ in STEPS))
+    cache = new_cache(backend, graph, sum(tokens for tokens, _ in STEPS))
     for tokens, wanted in STEPS:
-        # Magnitudes differ along a row, so that the order of a sum shows in its last bits.
-        sizes = np.ldexp(np.float32(1), np.arange(WIDTH) % 7 - 3)
-        embed = random_vector("embed", tokens * WIDTH, start, 0, 1).reshape(tokens, -1) * sizes
-        angles = random_vector("angles", tokens * HEAD_SIZE, start, 0, 0.7).reshape(tokens, -1)
-        inputs = {"embed": exact.flush(embed), "angles": exact.flush(angles)}
+        inputs = {node.name: _input(node, start, tokens) for node in graph.nodes if not node.inputs}
         yield program.run(inputs, [Segment(cache, start, tokens, wanted)])
         start += tokens
+
+
+def _input(node: Node, start: int, tokens: int) -> Floats:
+    x = random_vector(node.name, tokens * node.width, start, 0, 1).reshape(tokens, -1)
+    # Magnitudes differ along a row, so that the order of a sum shows in its last bits.
+    sizes = 0.7 if node.name == "angles" else np.ldexp(np.float32(1), np.arange(node.width) % 7 - 3)
+    return exact.flush(x * sizes)
 
 
 def _layer() -> Graph:

@@ -13,7 +13,7 @@ from qdiff.backends import cpu
 from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.diagnosis.results import Verdict
 from qdiff.engine.devices import devices as find_devices
-from qdiff.engine.generation import Step, decode
+from qdiff.engine.generation import Step, steps_of
 from qdiff.engine.model import GREEDY, Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
@@ -148,7 +148,7 @@ def _run(prompt: list[int], steps: Steps) -> Run:
 def _calls(length: int) -> list[tuple[str, str, Callable[[Model, list[int], int], Steps]]]:
     """The variations that need no second load."""
     return [
-        ("repeat", "the same again", Model.stream),
+        ("repeat", "the same again", _afresh),
         *(
             ("batch", f"the prompt {size} at a time", partial(_in_chunks, size=size))
             for size in CHUNKS
@@ -161,6 +161,11 @@ def _calls(length: int) -> list[tuple[str, str, Callable[[Model, list[int], int]
     ]
 
 
+def _afresh(model: Model, ids: list[int], count: int) -> Steps:
+    """In a session, which finds no earlier pages in the cache."""
+    return model.stream(ids, count, session=model.session())
+
+
 def _in_chunks(model: Model, ids: list[int], count: int, size: int) -> Steps:
     session = model.session(len(ids) + count)
     for start in range(0, len(ids) - size, size):
@@ -171,8 +176,12 @@ def _in_chunks(model: Model, ids: list[int], count: int, size: int) -> Steps:
 def _in_company(model: Model, ids: list[int], count: int, others: int) -> Steps:
     """As in one of a server's parallel slots."""
     prompts = [ids, *(ids[::-1][: 2 + other] for other in range(others))]
-    sessions = [model.session(len(prompt) + count) for prompt in prompts]
-    steps = decode(sessions, prompts, count, GREEDY, model.tokenizer, ignore_eos=False)
+    sessions = [model.session() for _ in prompts]  # Or the prompt would be found in the cache.
+    jobs = [model._job(p, count, GREEDY, False, s) for p, s in zip(prompts, sessions, strict=True)]
+    requests = model.scheduler.submit(jobs)
+    steps = list(steps_of(model.scheduler, requests, model.tokenizer))
+    if error := requests[0].error:
+        raise error
     return (step for index, step in steps if index == 0)
 
 

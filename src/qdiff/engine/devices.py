@@ -66,10 +66,12 @@ def _gpus(backend: str) -> tuple[Device, ...]:
 
 @cache
 def _probed(device: Device) -> Device:
+    from qdiff.backends.cases import operations
     from qdiff.backends.probe import require_exact
 
     try:
-        require_exact(open_backend(Setup(EXACT, device=device.device), isa=device.isa))
+        backend = open_backend(Setup(EXACT, device=device.device), isa=device.isa)
+        require_exact(backend, operations())
     except QdiffError as error:
         return replace(device, exact=False, problem=str(error))
     return replace(device, exact=True)

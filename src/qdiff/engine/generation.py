@@ -1,12 +1,13 @@
-"""The decoding loop and its results."""
+"""From the scheduler's tokens to text and digests."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from qdiff.arrays import Floats
-from qdiff.engine.session import Session, feed_together
+from qdiff.engine.requests import Request
+from qdiff.engine.scheduler import Scheduler
+from qdiff.errors import QdiffError
 from qdiff.numerics.digest import run_digest, step_hash
-from qdiff.numerics.sampling import Sampling
 from qdiff.text.tokenizer import Tokenizer
 
 
@@ -27,51 +28,36 @@ class Generation:
     digest: str | None = None
 
 
-def decode(
-    sessions: Sequence[Session],
-    prompts: Sequence[list[int]],
-    max_tokens: int,
-    sampling: Sampling,
-    tokenizer: Tokenizer,
-    ignore_eos: bool,
+def steps_of(
+    scheduler: Scheduler, requests: Sequence[Request], tokenizer: Tokenizer
 ) -> Iterator[tuple[int, Step]]:
-    """Yield each new token with its sequence's index, until every sequence has ended."""
-    streams = [tokenizer.stream() for _ in prompts]
-    pending = {
-        index: prompt[sessions[index].keep_prefix(prompt[:-1]) :]
-        for index, prompt in enumerate(prompts)
-        if max_tokens
-    }
-    while pending:
-        logits = feed_together([sessions[index] for index in pending], list(pending.values()), 1)
-        for index, (row,) in zip(list(pending), logits, strict=True):
-            session = sessions[index]
-            token = sampling.choose(row, len(session))
-            stops = not ignore_eos and token in tokenizer.stop_ids
-            text = "" if stops else streams[index].push(token)
-            pending[index] = [token]
-            if stops or len(session) >= min(len(prompts[index]) + max_tokens - 1, session.capacity):
-                text += streams[index].finish()
-                del pending[index]
-            changes = session._changes
-            yield index, Step(token, text, row)
-            if index in pending:
-                session._require_unchanged(changes)
+    """Each new token with its request's index, until all have ended, by an error or not."""
+    streams = [tokenizer.stream() for _ in requests]
+    for index, choice in scheduler.follow(requests):
+        text = "" if choice.stops else streams[index].push(choice.token)
+        text += streams[index].finish() if choice.is_last else ""
+        yield index, Step(choice.token, text, choice.logits)
 
 
 def collect(
-    prompts: Sequence[list[int]], steps: Iterable[tuple[int, Step]], digest: bool
-) -> list[Generation]:
-    """Gather `decode`'s steps by sequence, without keeping their logits."""
-    tokens: list[list[int]] = [[] for _ in prompts]
-    texts: list[list[str]] = [[] for _ in prompts]
-    hashes: list[list[bytes]] = [[] for _ in prompts]
-    for index, step in steps:
-        tokens[index].append(step.token)
+    scheduler: Scheduler, requests: Sequence[Request], tokenizer: Tokenizer, digest: bool
+) -> list[Generation | QdiffError]:
+    """Each request's result, without keeping its logits."""
+    texts: list[list[str]] = [[] for _ in requests]
+    hashes: list[list[bytes]] = [[] for _ in requests]
+    for index, step in steps_of(scheduler, requests, tokenizer):
         texts[index].append(step.text)
         if digest:
             hashes[index].append(step_hash(step.logits))
-    return [
-        Generation(prompt, ids, "".join(text), run_digest(prompt, ids, hashed) if digest else None)
-        for prompt, ids, text, hashed in zip(prompts, tokens, texts, hashes, strict=True)
-    ]
+
+    def result(request: Request, text: list[str], hashed: list[bytes]) -> Generation | QdiffError:
+        if isinstance(request.error, QdiffError):
+            return request.error
+        if request.error:
+            raise request.error
+        prompt = request.job.prompt
+        ids = request.tokens[len(prompt) :]
+        hexadecimal = run_digest(prompt, ids, hashed) if digest else None
+        return Generation(prompt, ids, "".join(text), hexadecimal)
+
+    return list(map(result, requests, texts, hashes))

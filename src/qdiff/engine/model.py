@@ -3,14 +3,19 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Literal, overload
 
 import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
-from qdiff.engine.generation import Generation, Step, collect, decode
-from qdiff.engine.runner import Feed, Runner
-from qdiff.engine.session import Session, checked_ids, feed_together
+from qdiff.engine.cache import KvCache
+from qdiff.engine.generation import Generation, Step, collect, steps_of
+from qdiff.engine.lock import FairLock
+from qdiff.engine.requests import Job, Request
+from qdiff.engine.runner import Runner
+from qdiff.engine.scheduler import Scheduler
+from qdiff.engine.session import Session, call, checked_ids, feed_together
 from qdiff.errors import QdiffError, require_count
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
@@ -20,6 +25,7 @@ from qdiff.text.tokenizer import Tokenizer
 
 GREEDY = Sampling()
 MAX_TOKENS = 128
+AHEAD = 4  # Tokens that other threads' steps may add to a generation before its own thread wakes.
 
 
 def load(
@@ -29,37 +35,63 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     isa: str | None = None,
+    cache_tokens: int | None = None,
 ) -> "Model":
     """Open a GGUF under a setup such as `exact@cuda` or `candle-cpu+deq`.
 
     `threads` defaults to the physical cores, `context` to the one the model was trained with,
-    and `isa` to `QDIFF_ISA` or else the best instruction set of this CPU.
+    and `isa` to `QDIFF_ISA` or else the best instruction set of this CPU. `cache_tokens` bounds the
+    KV cache of all sequences together, which otherwise grows while there is memory.
     """
     setup = Setup.parse(setup)
     if context is not None:
         require_count("the context", context, 1)
+    if cache_tokens is not None:
+        require_count("cache_tokens", cache_tokens, 1)
     file = open_model(model)
-    return Model(Runner(file, setup, open_backend(setup, threads, isa)), context)
+    return Model(Runner(file, setup, open_backend(setup, threads, isa)), context, cache_tokens)
 
 
 class Model:
-    """A GGUF under one setup. Get one from `qdiff.load`, and use it from one thread at a time."""
+    """A GGUF under one setup. Get one from `qdiff.load`. Any number of threads may use it."""
 
-    def __init__(self, runner: Runner, context: int | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        context: int | None = None,
+        cache_tokens: int | None = None,
+        lock: FairLock | None = None,
+    ) -> None:
         self.runner, self.file, self.setup = runner, runner.file, runner.setup
         self.vocabulary_size = runner.architecture.vocabulary
         self.context = context or runner.architecture.context
-        runner.program(runner.graph())
+        with (lock := lock or FairLock()):
+            runner.program(graph := runner.graph())
+            cache = KvCache(runner.backend.new_pool(graph), graph, cache_tokens)
+        self.scheduler = Scheduler(runner, cache, lock)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.file)
 
+    def under(self, setup: str | Setup, file: ModelFile | None = None) -> "Model":
+        """This model, or `file`, under another setup: on the same threads and weights if it can."""
+        setup, backend, lock = Setup.parse(setup), self.runner.backend, self.scheduler.lock
+        if _executor(setup) != _executor(self.setup):
+            threads, isa = getattr(backend, "threads", None), getattr(backend, "isa", None)
+            backend, lock = open_backend(setup, threads, isa), FairLock()
+        if file is not None and file is not self.file:
+            return Model(Runner(file, setup, backend), lock=lock)
+        model = Model(Runner(self.file, setup, backend), self.context, lock=lock)
+        if "tokenizer" in vars(self):
+            model.tokenizer = self.tokenizer
+        return model
+
     def session(self, capacity: int | None = None) -> Session:
         """An empty sequence with room for `capacity` tokens, by default the whole context."""
         if capacity is not None:
             require_count("the capacity", capacity, 1)
-        return Session(self.runner, min(capacity or self.context, self.context))
+        return Session(self.scheduler, min(capacity or self.context, self.context))
 
     def logits(self, ids: Iterable[int], last: int | None = None) -> Floats:
         """Float32 [len(ids), vocabulary], or only the `last` few rows."""
@@ -77,8 +109,7 @@ class Model:
         for name in names:
             if name not in known or "~" in name:
                 raise QdiffError(f"this model has no tap {name!r}. Try embed or blk.0.attn_q.")
-        feed = Feed(self.runner.new_cache(len(tokens)), 0, tokens, len(tokens))
-        steps = [values for _, values in self.runner.call([feed], names)]
+        steps = [values for _, values in call([self.session()], [tokens], None, names)]
         return {name: np.vstack([values[name] for values in steps]) for name in steps[0]}
 
     def generate(
@@ -96,19 +127,67 @@ class Model:
         A `session` keeps its cache between calls, and whatever start it shares with `ids` is not
         computed again.
         """
-        return self._generate([ids], max_tokens, sampling, session, ignore_eos, digest)[0]
+        job = self._job(ids, max_tokens, sampling, ignore_eos, session)
+        requests = self._submit(job, session, AHEAD)
+        (result,) = collect(self.scheduler, requests, self.tokenizer, digest)
+        if isinstance(result, QdiffError):
+            raise result
+        return result
+
+    @overload
+    def generate_batch(
+        self,
+        batch: Iterable[Iterable[int]],
+        max_tokens: int = ...,
+        *,
+        sampling: Sampling | Sequence[Sampling] = ...,
+        ignore_eos: bool = ...,
+        digest: bool = ...,
+        return_errors: Literal[False] = ...,
+    ) -> list[Generation]: ...
+
+    @overload
+    def generate_batch(
+        self,
+        batch: Iterable[Iterable[int]],
+        max_tokens: int = ...,
+        *,
+        sampling: Sampling | Sequence[Sampling] = ...,
+        ignore_eos: bool = ...,
+        digest: bool = ...,
+        return_errors: bool,
+    ) -> Sequence[Generation | QdiffError]: ...
 
     def generate_batch(
         self,
         batch: Iterable[Iterable[int]],
         max_tokens: int = MAX_TOKENS,
         *,
-        sampling: Sampling = GREEDY,
+        sampling: Sampling | Sequence[Sampling] = GREEDY,
         ignore_eos: bool = False,
         digest: bool = False,
-    ) -> list[Generation]:
-        """`generate` for several prompts, run together."""
-        return self._generate(batch, max_tokens, sampling, None, ignore_eos, digest)
+        return_errors: bool = False,
+    ) -> Sequence[Generation | QdiffError]:
+        """`generate` for several prompts, run together, with one `sampling` or one for each.
+
+        If a prompt fails as it runs, its error is raised, or with `return_errors` is its result.
+        """
+        prompts = list(batch)
+        samplings = [sampling] * len(prompts) if isinstance(sampling, Sampling) else sampling
+        if len(samplings) != len(prompts):
+            raise QdiffError(
+                f"there are {len(samplings)} samplings for {len(prompts)} prompts. "
+                "Give one for all, or one for each."
+            )
+        pairs = zip(prompts, samplings, strict=True)
+        jobs = [self._job(ids, max_tokens, own, ignore_eos) for ids, own in pairs]
+        results = collect(
+            self.scheduler, self.scheduler.submit(jobs, AHEAD), self.tokenizer, digest
+        )
+        for index, result in enumerate(results):
+            if isinstance(result, QdiffError) and not return_errors:
+                raise QdiffError(f"prompt {index}: {result}") from result
+        return results
 
     def stream(
         self,
@@ -119,42 +198,52 @@ class Model:
         session: Session | None = None,
         ignore_eos: bool = False,
     ) -> Iterator[Step]:
-        """As `generate`, a token at a time."""
-        steps = self._steps([self._checked(ids)], max_tokens, sampling, session, ignore_eos)
-        return (step for _, step in steps)
+        """As `generate`, a token at a time. Closing or dropping the stream cancels it."""
+        return self._stream(self._job(ids, max_tokens, sampling, ignore_eos, session), session)
 
-    def _generate(
+    def _stream(self, job: Job, session: Session | None) -> Iterator[Step]:
+        (request,) = requests = self._submit(job, session, 1)
+        changes = 0 if session is None else session._changes
+        for count, (_, step) in enumerate(steps_of(self.scheduler, requests, self.tokenizer), 1):
+            yield step
+            if session is not None and not (step.token in job.stop_ids or count == job.max_tokens):
+                session._require_unchanged(changes)
+        if request.error:
+            raise request.error
+
+    def _job(
         self,
-        batch: Iterable[Iterable[int]],
+        ids: Iterable[int],
         max_tokens: int,
         sampling: Sampling,
-        session: Session | None,
         ignore_eos: bool,
-        digest: bool,
-    ) -> list[Generation]:
-        prompts = [self._checked(ids) for ids in batch]
-        steps = self._steps(prompts, max_tokens, sampling, session, ignore_eos)
-        return collect(prompts, steps, digest)
-
-    def _steps(
-        self,
-        prompts: Sequence[list[int]],
-        max_tokens: int,
-        sampling: Sampling,
-        session: Session | None,
-        ignore_eos: bool,
-    ) -> Iterator[tuple[int, Step]]:
+        session: Session | None = None,
+    ) -> Job:
         require_count("max_tokens", max_tokens)
-        if session is None:
-            sessions = [self.session(len(prompt) + max_tokens) for prompt in prompts]
-        elif session._runner is self.runner:
-            checked_ids(prompts[0], self.vocabulary_size, session.capacity)
-            sessions = [session]
-        else:
+        if session is not None and session._scheduler is not self.scheduler:
             raise QdiffError(
                 "that session is another model's. Get one from this model's session()."
             )
-        return decode(sessions, prompts, max_tokens, sampling, self.tokenizer, ignore_eos)
+        room = self.context if session is None else session.capacity
+        prompt = checked_ids(ids, self.vocabulary_size, room)
+        return Job(
+            prompt,
+            min(max_tokens, room + 1 - len(prompt)),  # The last token is not fed.
+            lambda logits, tokens: sampling.choose(logits, len(tokens)),
+            () if ignore_eos else self.tokenizer.stop_ids,
+            None if session is None else session._sequence,
+        )
+
+    def _submit(self, job: Job, session: Session | None, ahead: int) -> list[Request]:
+        if session is None or not job.max_tokens:
+            return self.scheduler.submit([job], ahead)
+        session.keep_prefix(job.prompt[:-1])
+        (session._request,) = requests = self.scheduler.submit([job], ahead)
+        return requests
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         return checked_ids(ids, self.vocabulary_size, self.context)
+
+
+def _executor(setup: Setup) -> str:
+    return "numpy" if setup.numerics.arithmetic == "float64" else setup.device

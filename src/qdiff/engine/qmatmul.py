@@ -13,6 +13,7 @@ from qdiff.files.formats import FORMATS
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.graph.builder import Builder, matmul_plan
+from qdiff.host import default_floats
 from qdiff.numerics import exact
 from qdiff.numerics.rules import MatMulRule
 from qdiff.numerics.setup import Setup
@@ -70,6 +71,7 @@ class QMatMul:
         """The memory of the weights in this form."""
         return matmul_plan(self._tensor, self.setup, 1)[0].bytes
 
+    @default_floats()
     def __call__(self, x: ArrayLike) -> Floats:
         """[..., columns] to [..., rows], in float32 (float64 under `reference`)."""
         x = np.asarray(x, np.float64 if self.setup.numerics.arithmetic == "float64" else np.float32)
@@ -87,6 +89,7 @@ class QMatMul:
             raise QdiffError(exact.NOT_FINITE)
         return y.reshape(*x.shape[:-1], rows)
 
+    @default_floats()
     def _program(self, tokens: int) -> Program:
         _, rule = matmul_plan(self._tensor, self.setup, tokens)
         if rule not in self._programs:

@@ -1,23 +1,35 @@
 """Runs the forward pass on a back end: picks the graph, makes its inputs, cuts calls into steps."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.backends.interface import Backend, PackedRows, Program, Segment
+from qdiff.backends import probe_operations
+from qdiff.backends.interface import (
+    Backend,
+    Cache,
+    PackedRows,
+    Program,
+    Segment,
+    cut_into_steps,
+    new_cache,
+)
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
 from qdiff.families.forward import ForwardPass, angle_inputs
 from qdiff.files.model_file import ModelFile
 from qdiff.graph import Graph
 from qdiff.graph.builder import matmul_plan
+from qdiff.host import default_floats
 from qdiff.numerics import exact
 from qdiff.numerics.setup import Setup
 
 STEP_LOGITS = 1 << 24  # The most logits that one step returns.
+UNLOCKED = nullcontext()
 RESIDENT_EMBEDDINGS = 64  # Rows looked up before the table's pages are released.
 
 
@@ -25,7 +37,7 @@ RESIDENT_EMBEDDINGS = 64  # Rows looked up before the table's pages are released
 class Feed:
     """Tokens for one sequence, from position `start`, wanting the logits of the last `wanted`."""
 
-    cache: Any
+    cache: Cache
     start: int
     ids: Sequence[int]
     wanted: int
@@ -34,7 +46,8 @@ class Feed:
 class Runner:
     def __init__(self, file: ModelFile, setup: Setup, backend: Backend) -> None:
         self.file, self.setup, self.backend = file, setup, backend
-        self.architecture = read_architecture(file)
+        with default_floats():
+            self.architecture = read_architecture(file)
         self.dtype = np.float64 if setup.numerics.arithmetic == "float64" else np.float32
         self._angles = angle_inputs(self.architecture)
         self._embeddings = file.tensors["token_embd.weight"]
@@ -54,18 +67,22 @@ class Runner:
             )
             if rules not in self._by_rules:
                 forward = ForwardPass(self.file, self.architecture, self.setup, tokens, wanted)
-                self._by_rules[rules] = forward.build()
+                with default_floats():
+                    self._by_rules[rules] = forward.build()
             self._by_counts[tokens, wanted] = self._by_rules[rules]
         return self._by_counts[tokens, wanted]
 
     def program(self, graph: Graph, taps: tuple[str, ...] = ()) -> Program:
         if (graph, taps) not in self._programs:
             part = graph.part(("logits", *taps)) if taps else graph
-            self._programs[graph, taps] = self.backend.compile(part)
+            with default_floats():
+                probe_operations(self.setup, self.backend, part)
+                self._programs[graph, taps] = self.backend.compile(part)
         return self._programs[graph, taps]
 
-    def new_cache(self, capacity: int) -> Any:
-        return self.backend.new_cache(self.graph(), capacity)
+    def new_cache(self, capacity: int) -> Cache:
+        """For one sequence that runs outside any model's pool."""
+        return new_cache(self.backend, self.graph(), capacity)
 
     def inputs(self, feeds: Sequence[Feed], packed: bool = False) -> dict[str, Any]:
         """The graph's inputs for one step. They are made here so that no back end has to."""
@@ -92,18 +109,23 @@ class Runner:
         return exact.flush(x) if self.setup.is_exact else x
 
     def call(
-        self, feeds: Sequence[Feed], taps: tuple[str, ...] = ()
+        self,
+        feeds: Sequence[Feed],
+        taps: tuple[str, ...] = (),
+        lock: AbstractContextManager[None] = UNLOCKED,
     ) -> Iterator[tuple[int, dict[str, Floats]]]:
         """One call of the engine. Yields a feed's index and its next rows of logits and taps.
 
         Only the wanted tokens' logits come back. With taps, every token must be wanted.
+        Each step holds `lock`.
         """
         tokens, wanted = sum(len(feed.ids) for feed in feeds), sum(feed.wanted for feed in feeds)
-        program = self.program(self.graph(tokens, max(wanted, 1)), taps)
         for step in self._steps(feeds):
             parts = list(step.values())
             segments = [Segment(p.cache, p.start, len(p.ids), p.wanted) for p in parts]
-            values = program.run(self.inputs(parts, self.backend.unpacks_inputs), segments)
+            with lock, default_floats():
+                program = self.program(self.graph(tokens, max(wanted, 1)), taps)
+                values = program.run(self.inputs(parts, self.backend.unpacks_inputs), segments)
             if self.setup.is_exact and not np.isfinite(values["logits"]).all():
                 raise QdiffError(exact.NOT_FINITE)
             row = 0
@@ -115,20 +137,8 @@ class Runner:
     def _steps(self, feeds: Sequence[Feed]) -> Iterator[dict[int, Feed]]:
         """Cut feeds, by their index, into steps that the back end and the memory can hold."""
         limits = self.backend.step_tokens, max(1, STEP_LOGITS // self.architecture.vocabulary)
-        step: dict[int, Feed] = {}
-        token_room, logit_room = limits
-        for index, feed in enumerate(feeds):
-            done = 0
-            while done < len(feed.ids):
-                unwanted = max(0, len(feed.ids) - feed.wanted - done)
-                count = min(len(feed.ids) - done, token_room, unwanted + logit_room)
-                wanted = max(0, count - unwanted)
-                step[index] = Feed(
-                    feed.cache, feed.start + done, feed.ids[done : done + count], wanted
-                )
-                done, token_room, logit_room = done + count, token_room - count, logit_room - wanted
-                if not token_room or not logit_room:
-                    yield step
-                    step, (token_room, logit_room) = {}, limits
-        if step:
-            yield step
+        for parts in cut_into_steps([(len(feed.ids), feed.wanted) for feed in feeds], *limits):
+            yield {
+                i: Feed(feeds[i].cache, feeds[i].start + at, feeds[i].ids[at : at + count], wanted)
+                for i, at, count, wanted in parts
+            }

@@ -3,7 +3,9 @@
 from qdiff.errors import QdiffError
 from qdiff.files.formats import F16, F32
 from qdiff.files.tensor import Tensor
-from qdiff.graph import Graph, Input, MatMul, Node, Op, Quantize, Round
+from qdiff.graph.nodes import Graph, Input, Node, result_width
+from qdiff.graph.operation import Op
+from qdiff.graph.products import MatMul, Quantize, Round
 from qdiff.graph.weights import UNCENTRED, WIDE, Weights
 from qdiff.numerics.rounding import HALF, BlockRounding, Rounding
 from qdiff.numerics.rules import MatMulRule
@@ -39,11 +41,11 @@ class Builder:
         return Graph(tuple(self._nodes.values()), names, self.setup.numerics.arithmetic)
 
     def input(self, name: str, width: int) -> Node:
-        return self._nodes.get(name) or self.node(name, Input(), width=width)
+        return self._nodes.setdefault(name, Node(name, Input(), (), width))
 
-    def node(self, name: str, op: Op, *inputs: Node, width: int | None = None) -> Node:
-        """Add a node. It is as wide as its first input unless told."""
-        node = Node(name, op, tuple(x.name for x in inputs), width or inputs[0].width)
+    def node(self, name: str, op: Op, *inputs: Node) -> Node:
+        width = result_width(name, op, [x.width for x in inputs])
+        node = Node(name, op, tuple(x.name for x in inputs), width)
         self._nodes[name] = node
         return node
 
@@ -75,6 +77,6 @@ class Builder:
         x = self.round(x, rule.activations, integers=not weights.format.is_float)
         op = MatMul(weights, bias, rule.weights, rule.span, rule.half_total)
         if rule.result is None:
-            return self.node(name, op, x, width=tensor.rows)
-        product = self.node(f"{name}~unrounded", op, x, width=tensor.rows)
+            return self.node(name, op, x)
+        product = self.node(f"{name}~unrounded", op, x)
         return self.node(name, Round(rule.result), product)

@@ -2,6 +2,7 @@
 
 All floats are float32, and each `+ - * /` and `sqrt` below is one IEEE operation, rounded to
 nearest even, never fused or reordered. Sums of integers are exact, so they may run in any order.
+The pointwise functions are in activations.py.
 """
 
 import numpy as np
@@ -21,7 +22,6 @@ TILE = 64  # Keys whose probabilities share a scale.
 
 LOG2_E = f32(1.4426950408889634)
 EXP2 = np.array([1.0, 0.69314700, 0.24022242, 0.05550734, 0.00967151, 0.00132647], f32)
-GELU = np.array([2.3022082, 0.10294324], f32)  # 2 * sqrt(2 / pi) * log2(e) * (1, 0.044715)
 
 NOT_FINITE = (
     "the model's weights or activations hold an infinity or a NaN, which has no exact answer. "
@@ -115,14 +115,6 @@ def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
     if not np.isfinite(mean).all():
         raise QdiffError(NOT_FINITE)
     return x * (f32(1) / np.sqrt(mean + f32(epsilon)))[..., None] * flush(weight)
-
-
-def silu(x: Floats) -> Floats:
-    return x / (f32(1) + exp2(-(x * LOG2_E)))
-
-
-def gelu(x: Floats) -> Floats:
-    return x / (f32(1) + exp2(-(x * (GELU[0] + GELU[1] * (x * x)))))
 
 
 def _shrink(exponent: Floats) -> Floats:

@@ -8,9 +8,11 @@ import numpy as np
 import qdiff._native as _native
 from qdiff import graph as ops
 from qdiff.arrays import Floats
+from qdiff.backends.cpu.blocks import CpuBlocks
 from qdiff.backends.cpu.options import choose_isa, choose_threads
 from qdiff.backends.cpu.plan import ROW_OPS, plan
-from qdiff.backends.interface import Segment
+from qdiff.backends.cpu.rows import ROW_KERNELS
+from qdiff.backends.interface import Pool, Segment, entry_for, require_kernels
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node
@@ -20,6 +22,7 @@ from qdiff.numerics import exact
 from qdiff.numerics.rounding import INT16, Q8_0, BlockRounding, Rounding
 
 MAX_POSITIONS = 1 << 30  # The executor counts positions in 32 bits.
+STAGE_OPS = ops.Quantize, ops.Round, ops.MatMul, ops.Attention, ops.Last  # Each has its own struct.
 
 
 class CpuBackend:
@@ -36,20 +39,23 @@ class CpuBackend:
             raise QdiffError(f"cannot start {self.threads} threads: {error}. Use fewer.") from None
         self.matrices: dict[Weights, Any] = {}
 
+    def has_kernel(self, graph: Graph, node: Node) -> bool:
+        return type(node.op) in STAGE_OPS or entry_for(ROW_KERNELS, node.op) is not None
+
     def compile(self, graph: Graph) -> "CpuProgram":
-        used = (node.op.weights for node in graph.nodes if isinstance(node.op, ops.MatMul))
-        self._load([weights for weights in dict.fromkeys(used) if weights not in self.matrices])
+        require_kernels(graph, "the CPU", self.has_kernel)
+        self._load([weights for weights in graph.matrices if weights not in self.matrices])
         return CpuProgram(graph, self)
 
-    def new_cache(self, graph: Graph, capacity: int) -> Any:
-        return _native.Cache(min(capacity, MAX_POSITIONS))
+    def new_pool(self, graph: Graph) -> Pool:
+        return Pool(CpuBlocks(graph.page_bytes), CpuBlocks(graph.state_bytes))
 
     def _load(self, matrices: list[Weights]) -> None:
         """Repack the matrices end to end in the order of their use, for a step to stream."""
         padded = [-(-w.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS for w in matrices]
         sizes = [w.bytes // w.rows * rows for w, rows in zip(matrices, padded, strict=True)]
         try:
-            pages, offset = _native.Pages(sum(sizes)), 0
+            pages, offset = _native.Memory(sum(sizes)), 0
         except MemoryError:
             raise QdiffError(
                 f"the weights need {sum(sizes) / 1e9:.1f} GB of memory, which is not free. "
@@ -66,7 +72,7 @@ class CpuBackend:
 class CpuProgram:
     def __init__(self, graph: Graph, backend: CpuBackend) -> None:
         self.graph, self.is_exact = graph, graph.arithmetic == "exact"
-        self._matrices, self._plan = backend.matrices, plan(graph)
+        self._machine, self._matrices, self._plan = backend.machine, backend.matrices, plan(graph)
         stages = []
         for nodes in self._plan.stages:
             stage = [self._operation(node) for node in nodes]
@@ -87,14 +93,13 @@ class CpuProgram:
             )
             for node in self._plan.outputs
         }
-        try:
-            finite = self._program.run(
-                [inputs[node.name] for node in self._plan.inputs],
-                list(values.values()),
-                [(s.cache, s.start, s.tokens, s.wanted) for s in segments],
-            )
-        except MemoryError:
-            raise QdiffError("the cache does not fit in memory. Lower the context (-c).") from None
+        paged = bool(self.graph.page_bytes)
+        finite = self._program.run(
+            [inputs[node.name] for node in self._plan.inputs],
+            list(values.values()),
+            segments[0].cache.pool.pages.native if paged else None,
+            [(s.cache.pages if paged else [], s.start, s.tokens, s.wanted) for s in segments],
+        )
         if self.is_exact and not finite:
             raise QdiffError(exact.NOT_FINITE)
         return {
@@ -103,10 +108,7 @@ class CpuProgram:
 
     def _operation(self, node: Node) -> Any:
         values = [self._value(name) for name in (*node.inputs, node.name)]
-        _check_shapes(node, [self.graph.named[name].width for name in node.inputs])
         match op := node.op:
-            case ops.Norm():
-                return _native.Norm(*values, self._vector(op.weight), op.epsilon)
             case ops.Quantize() | ops.Round():
                 return _native.Round(*values, _rounding(op.rounding), isinstance(op, ops.Quantize))
             case ops.MatMul():
@@ -123,8 +125,6 @@ class CpuProgram:
                 return _native.MatMul(
                     *values, matrix, self._vector(op.bias), bits, rounding, op.span, op.half_total
                 )
-            case ops.Rope():
-                return _native.Rope(*values, op.head_size, op.pairing == "neighbours")
             case ops.Attention():
                 window = min(op.window or 0, MAX_POSITIONS)
                 shape = _native.AttentionShape(
@@ -132,11 +132,14 @@ class CpuProgram:
                 )
                 cache = _native.CacheType["exact" if self.is_exact else op.cache]
                 return _native.Attention(*values, op.layer, shape, cache)
-            case ops.Gate():
-                return _native.Gate(*values, op.activation == "gelu")
-            case ops.Add():
-                return _native.Add(*values)
-        return _native.Last(*values)
+            case ops.Last():
+                return _native.Last(*values)
+        arguments = entry_for(ROW_KERNELS, op)
+        assert arguments is not None
+        kernel, integers, floats = arguments(op, [self._vector(tensor) for tensor in op.vectors])
+        *inputs, y = values
+        floats = np.ascontiguousarray(floats, np.float32)
+        return _native.Row(self._machine, kernel, inputs, y, list(map(int, integers)), floats)
 
     def _value(self, name: str) -> Any:
         width = self.graph.named[name].width
@@ -159,26 +162,3 @@ def _rounding(rounding: Rounding) -> Any:
         blocks.half_scale,
         _native.Totals[blocks.totals],
     )
-
-
-def _check_shapes(node: Node, widths: list[int]) -> None:
-    """The kernels trust these. A model's header was checked long before; this guards new code."""
-    match op := node.op:
-        case ops.MatMul():
-            fits = (widths[0], node.width) == (op.weights.columns, op.weights.rows)
-        case ops.Norm():
-            fits = op.weight.columns % 32 == node.width % op.weight.columns == 0
-        case ops.Attention():
-            expected = [heads * op.head_size for heads in (op.heads, op.kv_heads, op.kv_heads)]
-            fits = widths == expected and op.heads % op.kv_heads == 0
-        case ops.Rope():
-            fits = node.width % op.head_size == 0 and widths[1] == op.head_size
-        case ops.Quantize(BlockRounding(block=block)) | ops.Round(BlockRounding(block=block)):
-            fits = node.width % block == 0
-        case ops.Round() | ops.Last():
-            fits = True
-        case _:
-            fits = set(widths) == {node.width} and node.width % 32 == 0
-    head_size = getattr(op, "head_size", 32)
-    if not fits or head_size % 32 or head_size > _native.MAX_HEAD_SIZE:
-        raise QdiffError(f"the CPU kernels cannot run {node.name} in this shape. Use reference.")

@@ -1,14 +1,14 @@
 """Cuts a graph into the stages of the native executor, and gives each value a buffer."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import qdiff._native as _native
 from qdiff import graph as ops
 from qdiff.graph import Graph, Node
+from qdiff.graph.buffers import share_buffers
 from qdiff.numerics import exact
 
-ROW_OPS = (ops.Norm, ops.Quantize, ops.Round, ops.Rope, ops.Gate, ops.Add)
+ROW_OPS = (ops.Pointwise, ops.RowOp, ops.Quantize, ops.Round)
 
 
 @dataclass(frozen=True)
@@ -23,30 +23,17 @@ class Plan:
 def plan(graph: Graph) -> Plan:
     inputs = [node for node in graph.nodes if not node.inputs]
     outputs = [node for node in graph.nodes if node.inputs and node.name in graph.outputs]
-    buffers = {node.name: index for index, node in enumerate(inputs + outputs)}
-    stages, external = _stages(graph), len(buffers)
+    stages, external = _stages(graph), [node.name for node in inputs + outputs]
+
+    def size(name: str) -> int:
+        return _token_bytes(graph.named[name])
 
     # A buffer is free once the last stage that reads it has ended: within one, tokens overlap.
-    last_stage = {
-        name: index
-        for index, stage in enumerate(stages)
-        for node in stage
-        for name in (node.name, *node.inputs)
-    }
-    token_bytes: list[int] = []
-    free: dict[int, list[int]] = defaultdict(list)
-    ending: dict[int, list[Node]] = defaultdict(list)
-    for index, stage in enumerate(stages):
-        for node in stage:
-            if node.name not in buffers:
-                if not (spare := free[_token_bytes(node)]):
-                    spare.append(external + len(token_bytes))
-                    token_bytes.append(_token_bytes(node))
-                buffers[node.name] = spare.pop()
-                ending[last_stage[node.name]].append(node)
-        for node in ending.pop(index, ()):
-            free[_token_bytes(node)].append(buffers[node.name])
-    return Plan(stages, inputs, outputs, token_bytes, buffers)
+    used = [[name for node in stage for name in (*node.inputs, node.name)] for stage in stages]
+    homes = share_buffers(used, size, external)
+    places = {home: index for index, home in enumerate(dict.fromkeys(homes.values()))}
+    token_bytes = [size(home) for home in places if home not in external]
+    return Plan(stages, inputs, outputs, token_bytes, {x: places[homes[x]] for x in homes})
 
 
 def _stages(graph: Graph) -> list[list[Node]]:

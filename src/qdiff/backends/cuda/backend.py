@@ -7,18 +7,18 @@ import numpy as np
 
 from qdiff import graph as ops
 from qdiff.arrays import Floats
-from qdiff.backends.cuda import attention
+from qdiff.backends.cuda.blocks import CudaBlocks
 from qdiff.backends.cuda.device import Buffer, Device
+from qdiff.backends.cuda.elementwise import ROW_LAUNCHES
 from qdiff.backends.cuda.fusion import Task, fuse
 from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
+from qdiff.backends.cuda.tables import PageTables
 from qdiff.backends.cuda.weights import WeightStore
-from qdiff.backends.interface import PackedRows, Segment
-from qdiff.errors import QdiffError
+from qdiff.backends.interface import PackedRows, Pool, Segment, entry_for, require_kernels
 from qdiff.graph import Graph, Node
 from qdiff.numerics.rounding import HALF, INT16
 
-KEPT_PLANS = 16
-NO_MEMORY = Memory(Buffer(0, 0), np.empty(0, np.uint8))
+KEPT_PLANS = 64
 
 
 class CudaBackend:
@@ -30,22 +30,35 @@ class CudaBackend:
         capability = self.device.target.features / 10
         self.description = f"{self.device.name}, CUDA kernels for compute capability {capability}"
         self._weights = WeightStore(self.device)
-        self._memory = NO_MEMORY
+        self._memory = self._no_memory = Memory(
+            Buffer(0, 0), np.empty(0, np.uint8), PageTables(self.device)
+        )
         self._plans: dict[tuple[Graph, Shape], Plan] = {}  # The last used comes last.
 
+    def has_kernel(self, graph: Graph, node: Node) -> bool:
+        """The roundings of presets are left to the CPU."""
+        is_exact = graph.arithmetic == "exact"
+        if graph.arithmetic == "float64":
+            return False
+        match op := node.op:
+            case ops.Quantize():
+                return is_exact and op.rounding == INT16
+            case ops.Round():
+                return op.rounding == HALF
+            case ops.MatMul():
+                return op.weight_rounding == "none" and not op.half_total
+            case ops.Attention():
+                return is_exact or op.cache == "f32"
+        return entry_for(ROW_LAUNCHES, op) is not None
+
     def compile(self, graph: Graph) -> "CudaProgram":
-        for node in graph.nodes:
-            if not _has_kernel(graph, node):
-                raise QdiffError(
-                    f"{node.name} rounds in a way that only the CPU emulates. Run it there."
-                )
+        require_kernels(graph, "CUDA", self.has_kernel)
         self.device.activate()
         self._weights.load(graph)
         return CudaProgram(self, graph, fuse(graph))
 
-    def new_cache(self, graph: Graph, capacity: int) -> Buffer:
-        self.device.activate()
-        return attention.new_cache(self.device, graph, capacity)
+    def new_pool(self, graph: Graph) -> Pool:
+        return Pool(*(CudaBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))
 
     def plan(self, graph: Graph, tasks: Sequence[Task], shape: Shape) -> Plan:
         plan = self._plans.pop((graph, shape), None)
@@ -62,11 +75,12 @@ class CudaBackend:
         workspace, pinned = self._memory.workspace.size, len(self._memory.pinned)
         if layout.workspace > workspace or layout.pinned > pinned:
             # Plans hold addresses, so they go with the old memory, and before the new is taken.
-            self._plans, self._memory = {}, NO_MEMORY
+            self._plans, self._memory = {}, self._no_memory
             cure = "Ask for fewer taps, or stop other programs that use the GPU"
             self._memory = Memory(
                 self.device.allocate(max(layout.workspace, workspace), "one step", cure),
                 self.device.allocate_pinned(max(layout.pinned, pinned)),
+                self._no_memory.page_tables,
             )
 
 
@@ -84,17 +98,3 @@ class CudaProgram:
         return self.backend.plan(self.graph, self.tasks, Shape.of(used, segments)).run(
             used, segments
         )
-
-
-def _has_kernel(graph: Graph, node: Node) -> bool:
-    is_exact = graph.arithmetic == "exact"
-    match op := node.op:
-        case ops.Quantize():
-            return is_exact and op.rounding == INT16
-        case ops.Round():
-            return op.rounding == HALF
-        case ops.MatMul():
-            return op.weight_rounding == "none" and not op.half_total
-        case ops.Attention():
-            return is_exact or op.cache == "f32"
-    return graph.arithmetic != "float64"

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from cuda.bindings import nvrtc
 
 from qdiff.errors import QdiffError
 from qdiff.numerics import exact
+from qdiff.numerics.formula import Formula
 from qdiff.storage import cache_folder, replacing
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -21,6 +22,18 @@ KERNELS = Path(__file__).with_name("kernels")
 IEEE = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 OPTIONS = ("--std=c++17", "-default-device", *IEEE)
 CHECKSUM_BYTES = 32
+SPELLINGS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "min": "smaller({}, {})",
+    "max": "larger({}, {})",
+    "neg": "-{}",
+    "abs": "fabsf({})",
+    "sqrt": "sqrtf({})",
+    "exp2": "two_to({})",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,11 @@ class Target:
 
     architecture: int
     features: int
+
+
+def formula_macro(formula: Formula, arguments: Sequence[str]) -> str:
+    """The body of a function that computes a formula."""
+    return formula.source("const float", SPELLINGS, arguments)
 
 
 @cache
@@ -70,9 +88,9 @@ def build(source: Source, target: Target) -> bytes:
             f"NVRTC {nvrtc_version()[0]}.{nvrtc_version()[1]} cannot compile for compute "
             f"capability {target.architecture / 10}. Upgrade the cuda extra."
         )
-    files, options = _files(), _options(source, target)
+    files, options = _files(), _options(target)
     names, texts = [name.encode() for name in files], list(files.values())
-    _, program = nvrtc.nvrtcCreateProgram(files[source.file], b"kernel", len(files), texts, names)
+    _, program = nvrtc.nvrtcCreateProgram(_text(source), b"kernel", len(files), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -87,7 +105,7 @@ def build(source: Source, target: Target) -> bytes:
 
 
 def _cached(source: Source, target: Target) -> bytes:
-    recipe = repr((nvrtc_version(), source.file, _options(source, target))).encode()
+    recipe = repr((nvrtc_version(), source, _options(target))).encode()
     name = hashlib.sha256(b"".join([recipe, *_files().values()])).hexdigest()[:32]
     path = cache_folder() / "cuda" / f"{name}.cubin"
     with suppress(OSError):
@@ -103,9 +121,13 @@ def _cached(source: Source, target: Target) -> bytes:
     return cubin
 
 
-def _options(source: Source, target: Target) -> list[str]:
-    macros = (*source.macros, ("CAPABILITY", target.features))
-    return [*OPTIONS, f"-arch=sm_{target.architecture}", *(f"-D{k}={v}" for k, v in macros)]
+def _options(target: Target) -> list[str]:
+    return [*OPTIONS, f"-arch=sm_{target.architecture}", f"-DCAPABILITY={target.features}"]
+
+
+def _text(source: Source) -> bytes:
+    macros = "".join(f"#define {name} {value}\n" for name, value in source.macros)
+    return f'{macros}#include "{source.file}"\n'.encode()
 
 
 @cache
@@ -117,7 +139,7 @@ def _files() -> dict[str, bytes]:
 def _constants() -> str:
     """The definition's numbers as macros, so that they are written once."""
     lines = []
-    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2", "GELU"):
+    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2"):
         value = getattr(exact, name)
         literals = ", ".join(f"{float(x).hex()}f" for x in np.atleast_1d(value))
         lines.append(f"#define {name} " + (f"{{{literals}}}" if np.ndim(value) else literals))

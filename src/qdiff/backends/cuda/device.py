@@ -16,6 +16,7 @@ from cuda.bindings import driver as cu
 
 from qdiff.arrays import Array, Bytes
 from qdiff.backends.cuda.compiler import Source, Target, build_all, nvrtc_version
+from qdiff.backends.interface import OutOfMemory
 from qdiff.errors import QdiffError
 
 OLDEST_CAPABILITY = 75
@@ -94,7 +95,7 @@ class Device:
     def allocate(self, size: int, purpose: str, cure: str) -> Buffer:
         status, address = cu.cuMemAlloc(max(size, 1))
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise QdiffError(
+            raise OutOfMemory(
                 f"too little GPU memory for {purpose}: {size / 1e9:.2f} GB needed, "
                 f"{self.free_bytes() / 1e9:.2f} GB free on {self.name}. {cure}."
             )
@@ -114,6 +115,9 @@ class Device:
 
     def download(self, values: Array, address: int) -> None:
         _call(cu.cuMemcpyDtoHAsync, values.ctypes.data, address, values.nbytes, self._stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        _call(cu.cuMemcpyDtoDAsync, target, source, size, self._stream)
 
     def synchronize(self) -> None:
         _call(cu.cuStreamSynchronize, self._stream)

@@ -1,9 +1,10 @@
 """The launches of the small operations."""
 
-from typing import get_args
+from collections.abc import Callable
+from typing import Any, get_args
 
 from qdiff import graph as ops
-from qdiff.backends.cuda.compiler import Source
+from qdiff.backends.cuda.compiler import Source, formula_macro
 from qdiff.backends.cuda.device import Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.weights import BAND, covering
@@ -11,28 +12,46 @@ from qdiff.files.formats import Format
 from qdiff.graph import Node
 from qdiff.numerics.exact import CHUNK
 
+MOST_ARGUMENTS = 4  # Of a pointwise operation.
 
-def node_launches(frame: Frame, node: Node) -> list[Launch]:
-    out, count = frame.address(node.name), frame.rows[node.name] * node.width
-    inputs = [frame.address(name) for name in node.inputs]
-    match op := node.op:
-        case ops.Norm():
-            size = op.weight.columns
-            arguments = out, inputs[0], size, frame.norm(op), frame.failed
-            return [Launch(_source(frame), "rms_norm", (count // size,), 256, arguments)]
-        case ops.Rope():
-            shape = node.width, op.head_size, get_args(ops.Pairing).index(op.pairing)
-            return [_fill(frame, "rope", out, count, *inputs, *shape)]
-        case ops.Gate():
-            activation = get_args(ops.Activation).index(op.activation)
-            return [_fill(frame, "gate", out, count, *inputs, activation)]
-        case ops.Add():
-            return [_fill(frame, "add", out, count, *inputs)]
-        case ops.Round():
-            return [_fill(frame, "to_half", out, count, *inputs)]
-        case ops.Last():
-            return _keep_wanted(frame, out, inputs[0], node.width)
-    raise TypeError(f"{node.name} cannot be launched")
+
+def _pointwise(frame: Frame, node: Node, op: ops.Pointwise) -> Launch:
+    vectors = [frame.weights.vector(tensor, frame.is_exact) for tensor in op.vectors]
+    addresses = [*_inputs(frame, node), *vectors]
+    arguments = [f"x{k}[i{'' if k < op.inputs else ' % width'}]" for k in range(len(addresses))]
+    addresses += [0] * (MOST_ARGUMENTS - len(addresses))
+    formula = formula_macro(op.formula, arguments)
+    return _fill(frame, node, "pointwise", node.width, *addresses, FORMULA=formula)
+
+
+def _norm(frame: Frame, node: Node, op: ops.Norm) -> Launch:
+    size = op.weight.columns
+    out, x = frame.address(node.name), frame.address(node.inputs[0])
+    arguments = out, x, size, frame.norm(op), frame.failed
+    grid = (frame.rows[node.name] * node.width // size,)
+    return Launch(_source(frame), "rms_norm", grid, 256, arguments)
+
+
+def _rope(frame: Frame, node: Node, op: ops.Rope) -> Launch:
+    shape = node.width, op.head_size, get_args(ops.Pairing).index(op.pairing)
+    return _fill(frame, node, "rope", *_inputs(frame, node), *shape)
+
+
+def _round(frame: Frame, node: Node, op: ops.Round) -> Launch:
+    return _fill(frame, node, "to_half", *_inputs(frame, node))
+
+
+def _last(frame: Frame, node: Node, op: ops.Last) -> Launch:
+    return _fill(frame, node, "keep_rows", *_inputs(frame, node), frame.wanted, node.width)
+
+
+ROW_LAUNCHES: dict[type[ops.Op], Callable[[Frame, Node, Any], Launch]] = {
+    ops.Pointwise: _pointwise,
+    ops.Norm: _norm,
+    ops.Rope: _rope,
+    ops.Round: _round,
+    ops.Last: _last,
+}
 
 
 def embed_launches(
@@ -49,23 +68,16 @@ def embed_launches(
     ]
 
 
-def _keep_wanted(frame: Frame, out: int, x: int, width: int) -> list[Launch]:
-    segments = frame.segments
-    if all(tokens == wanted for tokens, wanted in segments):
-        total = sum(tokens for tokens, _ in segments)
-        segments = ((total, total),)
-    launches = []
-    for tokens, wanted in segments:
-        x += 4 * width * tokens
-        if wanted:
-            launches.append(_fill(frame, "copy", out, wanted * width, x - 4 * width * wanted))
-        out += 4 * width * wanted
-    return launches
+def _inputs(frame: Frame, node: Node) -> list[int]:
+    return [frame.address(name) for name in node.inputs]
 
 
-def _fill(frame: Frame, kernel: str, out: int, count: int, *arguments: int) -> Launch:
-    return Launch(_source(frame), kernel, (covering(count, 1024),), 256, (out, count, *arguments))
+def _fill(frame: Frame, node: Node, kernel: str, *arguments: int, **macros: str) -> Launch:
+    """A kernel that computes each element of a node by itself."""
+    out, count = frame.address(node.name), frame.rows[node.name] * node.width
+    grid = (covering(count, 1024),)
+    return Launch(_source(frame, **macros), kernel, grid, 256, (out, count, *arguments))
 
 
-def _source(frame: Frame) -> Source:
-    return Source.of("elementwise.cu", EXACT=frame.is_exact)
+def _source(frame: Frame, **macros: str) -> Source:
+    return Source.of("elementwise.cu", EXACT=frame.is_exact, **macros)

@@ -14,10 +14,15 @@ class Frame:
     device: Device
     weights: WeightStore
     is_exact: bool
-    segments: tuple[tuple[int, int], ...]  # Tokens, and wanted tokens.
-    rows: Mapping[str, int]  # Of each value.
+    rows: Mapping[str, int]  # Of each value, with those that pad.
+    widths: Mapping[str, int]
     addresses: Mapping[str, int]
     places: int  # The address of each token's `Place`.
+    wanted: int  # Of each wanted row's token.
+    runs: int  # Of each `Run`.
+    run_count: int  # 0 if each sequence has one token.
+    layers: Mapping[int, int]  # Where each starts in a page.
+    states: Mapping[int, int]  # Where each starts in `Place.state`.
     scratch: int  # Of memory that lasts for one task.
     failed: int  # Of the word that a kernel sets when it meets an infinity or a NaN.
 

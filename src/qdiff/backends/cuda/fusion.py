@@ -138,7 +138,10 @@ class _Fusion:
                 self.taken.add(end.name)
                 return Products(x, norm, group, sum=end)
             formats = {matmul_of(node).weights.format for node in group}
-            if isinstance(end.op, ops.Gate) and others == [end] and len(formats) == 1:
+            gates = (
+                isinstance(end.op, ops.Pointwise) and not end.op.vectors and len(end.inputs) == 2
+            )
+            if gates and others == [end] and len(formats) == 1:
                 self.taken.add(end.name)
                 return Products(x, norm, tuple(self.graph.named[n] for n in end.inputs), gate=end)
         return Products(x, norm, group)

@@ -1,6 +1,6 @@
 """One shape of step: where its values lie, and the kernels that compute them."""
 
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,76 +8,93 @@ import numpy as np
 
 from qdiff import graph as ops
 from qdiff.arrays import Bytes, Floats
-from qdiff.backends.cuda import attention, elementwise, products
+from qdiff.backends.cuda import attention, elementwise, products, tables
 from qdiff.backends.cuda.device import Buffer, Device, Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import Attend, Products, Task
-from qdiff.backends.cuda.weights import WeightStore, aligned, tiled_bytes
-from qdiff.backends.interface import PackedRows, Segment
+from qdiff.backends.cuda.weights import WeightStore, aligned, covering, tiled_bytes
+from qdiff.backends.interface import PackedRows, Segment, entry_for
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Format
 from qdiff.graph import Graph
+from qdiff.graph.buffers import share_buffers
 from qdiff.numerics import exact
 
-PLACE_BYTES = 16
+# A step's tokens and its wanted rows are each padded to one of these, so that a few plans serve
+# every mix of sequences. The products work in tiles of 16 to 128 tokens anyway.
+PADDED = (0, 1, 2, 3, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 DIRECT_BYTES = 4 << 20  # Kernels write outputs up to this size straight into the host's memory.
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a step's launches depend on. Positions and caches are data."""
+    """All that a step's launches depend on. Its sequences and their positions are data."""
 
-    segments: tuple[tuple[int, int], ...]  # Tokens, and wanted tokens.
-    inputs: tuple[tuple[str, int, Format | None, float], ...]  # Rows, and their packing if any.
+    tokens: int
+    wanted: int
+    runs: int  # Room for this many runs of tokens; 0 if each sequence has one token.
+    inputs: tuple[tuple[str, Format | None, float], ...]  # With their packing, if any.
+    pool: tuple[tuple[tuple[int, int], ...], ...] = ((), ())  # The offsets in a page and a state.
 
     @classmethod
     def of(cls, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]) -> "Shape":
-        given = (
-            (name, len(x.data), x.format, x.scale)
-            if isinstance(x, PackedRows)
-            else (name, len(x), None, 1)
+        count = sum(segment.tokens for segment in segments)
+        tokens, wanted, runs = _padded(count), _padded(sum(s.wanted for s in segments)), 0
+        if count > len(segments):
+            # Each sequence adds at most one short run, and few sequences want no row.
+            runs = min(tokens, covering(tokens, tables.RUN_TOKENS) + wanted + 1)
+            runs = runs if tables.count_runs(segments) <= runs else tokens
+        given = tuple(
+            (name, x.format, x.scale) if isinstance(x, PackedRows) else (name, None, 1)
             for name, x in inputs.items()
         )
-        return cls(tuple((s.tokens, s.wanted) for s in segments), tuple(given))
+        if (cache := segments[0].cache) is None:
+            return cls(tokens, wanted, runs, given)
+        return cls(
+            tokens, wanted, runs, given, (cache.pool.pages.offsets, cache.pool.states.offsets)
+        )
 
-    @property
-    def tokens(self) -> int:
-        return sum(tokens for tokens, _ in self.segments)
+
+def _padded(count: int) -> int:
+    return PADDED[bisect_left(PADDED, count)]
 
 
 class Layout:
     """Offsets in the workspace, whose start is a copy of the host's pinned memory."""
 
     def __init__(self, graph: Graph, tasks: Sequence[Task], shape: Shape) -> None:
-        self.rows = {name: rows for name, rows, _, _ in shape.inputs}
-        for node in graph.nodes:
-            if isinstance(node.op, ops.Last):
-                self.rows[node.name] = sum(wanted for _, wanted in shape.segments)
-            elif node.inputs:
-                self.rows[node.name] = self.rows[node.inputs[0]]
+        self.rows = {x: shape.wanted if x in graph.narrow else shape.tokens for x in graph.named}
         self.sizes = {node.name: 4 * self.rows[node.name] * node.width for node in graph.nodes}
 
         self._end, scratch = 0, [0]
-        self.failed, self.places = self._take(4), self._take(PLACE_BYTES * shape.tokens)
+        self.failed, self.places = self._take(4), self._span(tables.PLACE.size * shape.tokens)
+        self.wanted, self.runs = self._span(4 * shape.wanted), self._span(8 * shape.runs)
         self.given: dict[str, slice] = {}
-        for name, rows, held, _ in shape.inputs:
-            width = graph.named[name].width
-            size = rows * held.row_bytes(width) if held else self.sizes[name]
-            self.given[name] = slice(start := self._take(size), start + size)
+        for name, held, _ in shape.inputs:
+            rows, width = shape.tokens, graph.named[name].width
+            self.given[name] = self._span(
+                rows * held.row_bytes(width) if held else self.sizes[name]
+            )
             scratch.append(tiled_bytes(held, rows, width) if held else 0)
         self.uploaded = self._end
 
-        last_read = {name: index for index, task in enumerate(tasks) for name in task.reads}
-        unread = (name for name in graph.outputs if name not in last_read | self.given)
+        read = {*self.given, *(name for task in tasks for name in task.reads)}
+        unread = (name for name in graph.outputs if name not in read)
         small = [name for name in unread if self.sizes[name] <= DIRECT_BYTES]
         self.direct = {name: self._take(self.sizes[name]) for name in small}
         self.pinned = self._end
 
         self.offsets = {
             name: self._take(self.sizes[name]) if held else self.given[name].start
-            for name, _, held, _ in shape.inputs
+            for name, held, _ in shape.inputs
         }
-        self._share(tasks, last_read | dict.fromkeys(graph.outputs, len(tasks)))
+        used = [[*task.reads, *(node.name for node in task.writes)] for task in tasks]
+        homes = share_buffers(used, self.sizes.get, [*self.offsets, *graph.outputs])
+        for name, home in homes.items():
+            if name not in self.offsets and name not in self.direct:
+                self.offsets[name] = (
+                    self._take(self.sizes[name]) if home == name else self.offsets[home]
+                )
         for task in tasks:
             tokens = self.rows[task.writes[0].name]
             if isinstance(task, Products):
@@ -91,16 +108,8 @@ class Layout:
         self._end += aligned(size)
         return self._end - aligned(size)
 
-    def _share(self, tasks: Sequence[Task], last_read: Mapping[str, int]) -> None:
-        """Give each task's results the room of values of their size that nothing reads again."""
-        free: dict[int, list[int]] = defaultdict(list)
-        for index, task in enumerate(tasks):
-            for name in (node.name for node in task.writes if node.name not in self.direct):
-                size = self.sizes[name]
-                self.offsets[name] = free[size].pop() if free[size] else self._take(size)
-            for name in dict.fromkeys(task.reads):
-                if last_read[name] == index:
-                    free[self.sizes[name]].append(self.offsets[name])
+    def _span(self, size: int) -> slice:
+        return slice(start := self._take(size), start + size)
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,7 @@ class Memory:
 
     workspace: Buffer
     pinned: Bytes
+    page_tables: tables.PageTables
 
 
 class Plan:
@@ -132,15 +142,20 @@ class Plan:
             device,
             weights,
             is_exact=graph.arithmetic == "exact",
-            segments=shape.segments,
             rows=layout.rows,
+            widths={node.name: node.width for node in graph.nodes},
             addresses=addresses,
-            places=base + layout.places,
+            places=base + layout.places.start,
+            wanted=base + layout.wanted.start,
+            runs=base + layout.runs.start,
+            run_count=shape.runs,
+            layers=dict(shape.pool[0]),
+            states=dict(shape.pool[1]),
             scratch=base + layout.scratch,
             failed=pinned.ctypes.data + layout.failed,
         )
         self.launches: list[Launch] = []
-        for name, _, held, scale in shape.inputs:
+        for name, held, scale in shape.inputs:
             if held:
                 node, packed = graph.named[name], base + layout.given[name].start
                 self.launches += elementwise.embed_launches(frame, node, packed, held, scale)
@@ -149,7 +164,7 @@ class Plan:
                 self.launches += _launches(frame, task)
 
         self._failed = pinned[layout.failed :][:4].view(np.int32)
-        self._places = pinned[layout.places :][: PLACE_BYTES * shape.tokens].view(np.uint64)
+        self._page_scratch = 0 if shape.runs else attention.page_scratch_bytes(graph)
         # Large kernels gain nothing from starting early, and would spread unevenly.
         self._overlap = shape.tokens <= products.FEW_TOKENS
         self._has_run = False
@@ -169,28 +184,33 @@ class Plan:
             self._device.synchronize()
         if self._failed[0]:
             raise QdiffError(exact.NOT_FINITE)
-        return {name: self._read(name) for name in self._graph.outputs}
+        tokens, wanted = sum(s.tokens for s in segments), sum(s.wanted for s in segments)
+        graph = self._graph
+        return {x: self._read(x, wanted if x in graph.narrow else tokens) for x in graph.outputs}
 
     def _stage(
         self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
     ) -> None:
-        self._failed[0], first = 0, 0
-        for segment in segments:
-            places = self._places[2 * first : 2 * (first + segment.tokens)]
-            places[0::2] = segment.cache.address if segment.cache else 0
-            places[1::2] = np.arange(segment.start, segment.start + segment.tokens)
-            first += segment.tokens
+        layout, pinned = self._layout, self._memory.pinned
+        self._failed[0] = 0
+        if segments[0].cache is not None:
+            places = pinned[layout.places]
+            self._memory.page_tables.write_places(places, segments, self._page_scratch)
+        tables.write_wanted(pinned[layout.wanted], segments)
+        if self._frame.run_count:
+            tables.write_runs(pinned[layout.runs], segments)
         for name, x in inputs.items():
             values = x.data if isinstance(x, PackedRows) else x.astype(np.float32, copy=False)
-            self._memory.pinned[self._layout.given[name]] = values.reshape(-1).view(np.uint8)
+            staged = pinned[layout.given[name]]
+            staged[: values.nbytes], staged[values.nbytes :] = values.reshape(-1).view(np.uint8), 0
 
     def _queue(self) -> None:
         staged = self._memory.pinned[: self._layout.uploaded]
         self._device.upload(self._memory.workspace.address, staged)
         self._device.launch(self.launches, self._overlap)
 
-    def _read(self, name: str) -> Floats:
-        values = np.empty((self._layout.rows[name], self._graph.named[name].width), np.float32)
+    def _read(self, name: str, rows: int) -> Floats:
+        values = np.empty((rows, self._graph.named[name].width), np.float32)
         if (at := self._layout.direct.get(name)) is not None:
             values.reshape(-1).view(np.uint8)[:] = self._memory.pinned[at : at + values.nbytes]
         elif values.size:
@@ -206,4 +226,6 @@ def _launches(frame: Frame, task: Task) -> list[Launch]:
         return attention.attention_launches(frame, task)
     if isinstance(task.result.op, ops.MatMul):
         return [products.float_launch(frame, task.result)]
-    return elementwise.node_launches(frame, task.result)
+    launch = entry_for(elementwise.ROW_LAUNCHES, task.result.op)
+    assert launch is not None
+    return [launch(frame, task.result, task.result.op)]

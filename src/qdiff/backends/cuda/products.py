@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qdiff import graph as ops
-from qdiff.backends.cuda.compiler import Source
+from qdiff.backends.cuda.compiler import Source, formula_macro
 from qdiff.backends.cuda.device import Device, Launch
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import MOST_MATRICES, Products, matmul_of
@@ -133,11 +133,12 @@ def _row_macros(task: Products) -> dict[str, int | str]:
 
 def _product_macros(task: Products) -> dict[str, int | str]:
     (first, others), gate = _formats(task), task.gate and task.gate.op
+    formula = gate.formula if isinstance(gate, ops.Pointwise) else ops.Add().formula
     return {
         "FIRST": first.name,
         "OTHERS": others.name,
         "GATED": gate is not None,
-        "ACTIVATION": gate.activation if isinstance(gate, ops.Gate) else "silu",
+        "GATE": formula_macro(formula, ("x0", "x1")),
     }
 
 

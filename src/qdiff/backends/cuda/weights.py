@@ -5,7 +5,6 @@ from itertools import accumulate
 
 import numpy as np
 
-from qdiff import graph as ops
 from qdiff.arrays import Array
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Buffer, Device, Launch
@@ -69,21 +68,16 @@ class WeightStore:
         return self._matrices[weights]
 
     def vector(self, tensor: Tensor | None, is_exact: bool) -> int:
-        """The address of a norm's weights or a bias, in floats, or null for none."""
+        """The address of one of an operation's `vectors`, in floats, or null for none."""
         return 0 if tensor is None else self._vectors[tensor, is_exact]
 
     def load(self, graph: Graph) -> None:
         """One allocation holds all that is new, so too little memory shows before any copy."""
-        is_exact, operations = graph.arithmetic == "exact", [node.op for node in graph.nodes]
-        products = [op for op in operations if isinstance(op, ops.MatMul)]
-        tensors = [op.weight for op in operations if isinstance(op, ops.Norm)]
-        tensors += [op.bias for op in products if op.bias is not None]
-        matrices = [
-            w for w in dict.fromkeys(p.weights for p in products) if w not in self._matrices
-        ]
-        vectors = [t for t in dict.fromkeys(tensors) if (t, is_exact) not in self._vectors]
+        is_exact = graph.arithmetic == "exact"
+        matrices = [weights for weights in graph.matrices if weights not in self._matrices]
+        vectors = [tensor for tensor in graph.vectors if (tensor, is_exact) not in self._vectors]
         sizes = [tiled_bytes(w.format, w.rows, w.columns) for w in matrices]
-        sizes += [4 * tensor.columns for tensor in vectors]
+        sizes += [4 * tensor.rows * tensor.columns for tensor in vectors]
         if not sizes:
             return
         *offsets, total = accumulate(map(aligned, sizes), initial=0)

@@ -2,14 +2,19 @@
 
 import numpy as np
 
+from qdiff import graph as ops
+from qdiff.backends.interface import Pool, entry_for, require_kernels
+from qdiff.backends.webgpu.blocks import WebGpuBlocks
 from qdiff.backends.webgpu.device import Adapter, Buffer, adapters, open_device
-from qdiff.backends.webgpu.layout import Cache, Matrix, upload
+from qdiff.backends.webgpu.layout import Matrix, pitch, upload
 from qdiff.backends.webgpu.plan import HARDWARE, SOFTWARE, Planner
 from qdiff.backends.webgpu.program import WebGpuProgram
+from qdiff.backends.webgpu.rows import ROW_KERNELS
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
-from qdiff.graph import Graph, MatMul, Norm
+from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights
+from qdiff.numerics.rounding import HALF, INT16
 
 __all__ = ["WebGpuBackend", "list_devices"]
 
@@ -31,30 +36,39 @@ class WebGpuBackend:
         self._matrices: dict[Weights, Matrix] = {}
         self._vectors: dict[Tensor, Buffer] = {}
 
+    def has_kernel(self, graph: Graph, node: Node) -> bool:
+        """The roundings of presets are left to the CPU."""
+        match op := node.op:
+            case ops.Quantize():
+                return graph.arithmetic == "exact" and op.rounding == INT16
+            case ops.Round():
+                return op.rounding == HALF
+            case ops.MatMul():
+                return op.weight_rounding == "none" and not op.half_total
+            case ops.Attention():
+                return graph.arithmetic == "exact" or op.cache == "f32"
+        return entry_for(ROW_KERNELS, op) is not None
+
     def compile(self, graph: Graph) -> WebGpuProgram:
         if graph.arithmetic == "float64":
             raise QdiffError("WebGPU has no float64. Run reference on the CPU.")
-        ops = [node.op for node in graph.nodes]
-        products = [op for op in ops if isinstance(op, MatMul)]
-        matrices = dict.fromkeys(op.weights for op in products)
-        vectors = [op.weight for op in ops if isinstance(op, Norm)]
-        vectors += [op.bias for op in products if op.bias]
-        size = sum(weights.bytes for weights in {*matrices, *self._matrices})
+        require_kernels(graph, "WebGPU", self.has_kernel)
+        size = sum(weights.bytes for weights in {*graph.matrices, *self._matrices})
         with self.device.allocating(size, "the weights", "Use a smaller file, or run on the CPU."):
-            for weights in matrices:
+            for weights in graph.matrices:
                 if weights not in self._matrices:
                     self._matrices[weights] = upload(self.device, weights)
-            for tensor in vectors:
+            for tensor in graph.vectors:
                 if tensor not in self._vectors:
                     self._vectors[tensor] = self._upload_vector(tensor)
             planner = Planner(graph, self.tuning, self._matrices, self._vectors)
             return WebGpuProgram(self.device, planner)
 
-    def new_cache(self, graph: Graph, capacity: int) -> Cache:
-        return Cache(self.device, graph, capacity)
+    def new_pool(self, graph: Graph) -> Pool:
+        return Pool(*(WebGpuBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))
 
     def _upload_vector(self, tensor: Tensor) -> Buffer:
         values = np.ascontiguousarray(tensor.floats())
-        buffer = self.device.buffer(values.nbytes)
+        buffer = self.device.buffer(4 * pitch(values.size))
         self.device.queue.write_buffer(buffer, 0, values)
         return buffer

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from qdiff.backends.interface import OutOfMemory
 from qdiff.errors import QdiffError
 from qdiff.files.formats import IQ4_LEVELS
+from qdiff.host import physical_memory
 from qdiff.numerics import exact
 
 Buffer = Any  # wgpu's objects. The package is optional, so its types are not imported.
@@ -27,8 +29,8 @@ LIMITS = (
     "max-storage-buffer-binding-size",
     "max-compute-workgroups-per-dimension",
 )
-# These belong to a sequence, so they are bound apart from what belongs to the model.
-CACHE_BINDINGS = ("bank", "cache", "cache_vectors")
+# These belong to a pool, so they are bound apart from what belongs to the model.
+CACHE_BINDINGS = ("cache", "cache_vectors")
 _BINDING = re.compile(r"^var<(uniform|storage, read|storage, read_write)> (\w+):", re.MULTILINE)
 _BINDING_TYPES = {
     "uniform": "uniform",
@@ -63,7 +65,7 @@ class Kernel:
 class Device:
     def __init__(self, adapter: Adapter) -> None:
         self.description = str(adapter)
-        self._shares_memory = adapter.kind in ("CPU", "IntegratedGPU")
+        self.shares_memory = adapter.kind in ("CPU", "IntegratedGPU")
         limits = {name: adapter.handle.limits[name] for name in LIMITS}
         # The kernels compute offsets in 32 bits.
         self.buffer_limit: int = min(limits[LIMITS[0]], limits[LIMITS[1]], 2**31 - 256)
@@ -96,11 +98,11 @@ class Device:
     @contextlib.contextmanager
     def allocating(self, size: int, what: str, cure: str) -> Iterator[None]:
         """Turn a lack of memory into one line."""
-        problem = QdiffError(
+        problem = OutOfMemory(
             f"{self.description} has too little memory for {what} ({size / 2**30:.2f} GiB). {cure}"
         )
         # Shared memory is granted whether or not it exists, and the process killed on first use.
-        if self._shares_memory and size > _physical_memory():
+        if self.shares_memory and size > physical_memory():
             raise problem
         try:
             yield
@@ -217,7 +219,7 @@ def _templates() -> Any:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2", "GELU"):
+    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2"):
         templates.globals[name] = getattr(exact, name).tolist()
     templates.globals.update(
         TILE=exact.TILE,
@@ -230,10 +232,3 @@ def _templates() -> Any:
 
 def _cause(error: Exception) -> str:
     return " ".join(str(error).split())[:200].rstrip(".")
-
-
-def _physical_memory() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return float("inf")

@@ -1,23 +1,18 @@
-"""How weights and caches lie in a device's buffers, each split to fit its limits."""
+"""How weights lie in a device's buffers, split to fit its limits."""
 
-import struct
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from qdiff.arrays import Bytes
-from qdiff.backends.webgpu.device import ROW_TILE, Buffer, Device, Kernel
+from qdiff.backends.webgpu.device import ROW_TILE, Buffer, Device
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Format
-from qdiff.graph import Attention, Graph
 from qdiff.graph.weights import Weights
-from qdiff.numerics.exact import TILE
+from qdiff.numerics.exact import BLOCK
 
 VECTOR = 16  # Bytes in the widest load.
 TRAILING_HEADS = ("Q2_K", "Q3_K", "Q6_K")  # Formats whose odd bytes end the block.
-SMALLER_CONTEXT = "Lower the context (-c)."
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -81,43 +76,6 @@ def _interleave(rows: Bytes, format: Format) -> Bytes:
     return tiles
 
 
-@dataclass(frozen=True)
-class Bank:
-    """Some of a layer's heads of keys and values, in one buffer. See tiles.wgsl."""
-
-    kv_heads: int
-    buffers: dict[str, Buffer]
-    groups: dict[Kernel, Any] = field(default_factory=dict)
-
-
-class Cache:
-    def __init__(self, device: Device, graph: Graph, capacity: int) -> None:
-        self._device, self._tiles = device, ceil_div(capacity, TILE)
-        self._is_exact = graph.arithmetic == "exact"
-        size = sum(op.kv_heads * self._head_size(op) for op in graph.attentions)
-        with device.allocating(size, f"a cache of {capacity} tokens", SMALLER_CONTEXT):
-            self.layers = {op.layer: tuple(self._banks(op)) for op in graph.attentions}
-
-    def group(self, bank: Bank, kernel: Kernel) -> Any:
-        if kernel not in bank.groups:
-            bank.groups[kernel] = self._device.bind(kernel, 1, bank.buffers)
-        return bank.groups[kernel]
-
-    def _head_size(self, op: Attention) -> int:
-        position = 2 * (2 * op.head_size + 4 if self._is_exact else 4 * op.head_size)
-        return self._tiles * TILE * position
-
-    def _banks(self, op: Attention) -> Iterable[Bank]:
-        device, size = self._device, self._head_size(op)
-        if size > device.buffer_limit:
-            most = device.buffer_limit // (size // self._tiles) * TILE
-            raise QdiffError(
-                f"a buffer of {device.description} holds at most {most} tokens of one head's "
-                f"cache. {SMALLER_CONTEXT}"
-            )
-        for first in range(0, op.kv_heads, step := device.buffer_limit // size):
-            heads = min(step, op.kv_heads - first)
-            buffer = device.buffer(heads * size)
-            bank = device.buffer(VECTOR, "UNIFORM|COPY_DST")
-            device.queue.write_buffer(bank, 0, struct.pack("3I", first, heads, self._tiles))
-            yield Bank(heads, {"bank": bank, "cache": buffer, "cache_vectors": buffer})
+def pitch(width: int) -> int:
+    """The floats that a row of a value takes."""
+    return ceil_div(width, BLOCK) * BLOCK

@@ -7,23 +7,21 @@ a product adds the residual, and attention rotates its own queries and keys.
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Literal
 
 import numpy as np
 
 from qdiff import graph as ops
+from qdiff.backends.interface import entry_for
 from qdiff.backends.webgpu.device import QUERIES, Buffer
-from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes
-from qdiff.errors import QdiffError
+from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes, pitch
+from qdiff.backends.webgpu.rows import ROW_KERNELS, RowKernel
+from qdiff.backends.webgpu.step import NO_WINDOW, Rows, Step
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights, integer_parts
-from qdiff.numerics.exact import BLOCK, TILE
-from qdiff.numerics.rounding import HALF, INT16
+from qdiff.numerics.exact import BLOCK
 
-Rows = Literal["tokens", "wanted", "parts"]
 BLOCK_BYTES = 80  # A quantized block of activations; see rows.wgsl.
-NO_WINDOW = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -52,25 +50,6 @@ SOFTWARE = Tuning(1, Tile(16, 2, 2, 1), Tile(16, 1, 4, 2), unrolled=False)
 
 
 @dataclass(frozen=True)
-class Step:
-    """The tokens of one segment that run together."""
-
-    start: int
-    tokens: int
-    wanted: int
-    split: bool  # Whether each of attention's tiles gets workgroups of its own.
-
-    def tiles(self, window: int | None = None) -> int:
-        first = max(0, self.start + 1 - (window or NO_WINDOW))
-        return ceil_div(self.start + self.tokens, TILE) - first // TILE
-
-    def count(self, rows: Rows) -> int:
-        if rows == "parts":
-            return self.tokens * (self.tiles() if self.split else 1)
-        return self.tokens if rows == "tokens" else self.wanted
-
-
-@dataclass(frozen=True)
 class Value:
     """Something that a step computes. Values whose lives do not overlap may share a buffer."""
 
@@ -86,17 +65,12 @@ Grid = tuple[int, int, int]
 @dataclass(frozen=True, eq=False)
 class Launch:
     kernel: str
-    # The template's options and the workgroups, for a step. Attention's y is set by its cache.
+    # The template's options and the workgroups, for a step.
     configure: Callable[[Step], tuple[Options, Grid]]
     shape: Mapping[str, float]
     buffers: Mapping[str, Value | Buffer]
     rows: Rows
     layer: int | None = None  # Whose cache it uses.
-
-
-def pitch(width: int) -> int:
-    """The floats that a row of a value takes."""
-    return ceil_div(width, BLOCK) * BLOCK
 
 
 class Planner:
@@ -132,8 +106,8 @@ class Planner:
         match node.op:
             case ops.Quantize():
                 (x,) = sources
-                by_rows = isinstance(x.op, ops.Norm | ops.Gate | ops.Attention | ops.Last)
-                if by_rows and x.name not in self.partners:
+                by_rows = isinstance(x.op, ops.Pointwise | ops.RowOp | ops.Attention | ops.Last)
+                if by_rows and x.name not in self.partners and x.name not in self.absorbed:
                     self.partners[x.name] = node
                     self.absorbed.add(node.name)
             case ops.Add():
@@ -149,56 +123,34 @@ class Planner:
                     self.absorbed.update((q.name, k.name))
 
     def _lower(self, node: Node) -> Iterator[Launch]:
-        x, *others = map(self.value, node.inputs)
+        inputs = [self.value(name) for name in node.inputs]
         match op := node.op:
-            case ops.MatMul() if op.weight_rounding == "none" and not op.half_total:
-                yield from self._matmul(node, op, x)
+            case ops.MatMul():
+                yield from self._matmul(node, op, inputs[0])
             case ops.Attention():
                 yield from self._attention(node, op)
-            case ops.Norm() if op.weight.columns % BLOCK == 0:
-                buffers = {"x": x, "weight": self.vectors[op.weight]}
-                yield self._rows(node, "norm", buffers, op.weight.columns, {"epsilon": op.epsilon})
-            case ops.Rope():
-                options: Options = {"pairing": op.pairing, "rotated": ("x",)}
-                buffers = {"x": x, "angles": others[0]}
-                yield self._rows(node, "rope", buffers, op.head_size, options=options)
-            case ops.Gate():
-                yield self._rows(node, op.activation, {"x": x, "other": others[0]})
-            case ops.Add():
-                yield self._rows(node, "add", {"x": x, "other": others[0]})
-            case ops.Last():
-                yield self._rows(node, "last", {"x": x})
-            case ops.Quantize() if self.exact and op.rounding == INT16:
-                yield self._rows(node, "copy", {"x": x})
-            case ops.Round() if op.rounding == HALF:
-                yield self._rows(node, "half", {"x": x})
             case _:
-                raise QdiffError(f"WebGPU has no kernel for {node.name}. Run it on the CPU.")
+                describe = entry_for(ROW_KERNELS, op)
+                assert describe is not None
+                kernel = describe(op, [self.graph.named[name].width for name in node.inputs])
+                yield self._rows(node, kernel, [*inputs, *(self.vectors[x] for x in op.vectors)])
 
-    def _rows(
-        self,
-        node: Node,
-        op: str,
-        buffers: Mapping[str, Value | Buffer],
-        run: int | None = None,
-        shape: Mapping[str, float] | None = None,
-        options: Options | None = None,
-    ) -> Launch:
+    def _rows(self, node: Node, kernel: RowKernel, sources: list[Value | Buffer]) -> Launch:
         y, width = self.value(node.name), pitch(node.width)
         results = {"y": y}
         if isinstance(node.op, ops.Quantize):
             results = {"y": Value(f"{node.name}~floats", y.rows, 4 * width), "blocks": y}
         elif node.name in self.partners:
             results["blocks"] = self.value(self.partners[node.name].name)
-        fixed = {"exact": self.exact, "op": op, "quantized": "blocks" in results, "rotated": ()}
-        fixed |= options or {}
-        run = run or width
+        fixed = {"exact": self.exact, "op": kernel.op, "quantized": "blocks" in results}
+        fixed |= {"rotated": (), **kernel.options}
+        run = kernel.run or width
         grid = ceil_div(run, 256), width // run
         return Launch(
             "rows",
             lambda step: (fixed, (*grid, step.count(y.rows))),
-            {"pitch": width, "run": run, **(shape or {})},
-            {**buffers, **results},
+            {"pitch": width, "run": run, **kernel.shape},
+            dict(zip(kernel.bindings, sources, strict=True)) | results,
             y.rows,
         )
 
@@ -239,7 +191,7 @@ class Planner:
     def _attention(self, node: Node, op: ops.Attention) -> Iterator[Launch]:
         q, k, v = (self.graph.named[name] for name in node.inputs)
         fixed: Options = {"exact": self.exact, "head_size": op.head_size}
-        storing = fixed | {"rotated": (), "half_cache": op.cache == "f16" and not self.exact}
+        storing = fixed | {"rotated": ()}
         sources = {"q": q.name, "k": k.name, "v": v.name}
         if isinstance(q.op, ops.Rope) and q.name in self.absorbed:
             sources |= {"q": q.inputs[0], "k": k.inputs[0], "angles": q.inputs[1]}
@@ -251,18 +203,22 @@ class Planner:
         shape = {"heads": op.heads, "kv_heads": op.kv_heads, "scale": op.scale, "window": window}
 
         def store(step: Step) -> tuple[Options, Grid]:
-            return storing, (sharers + 2, 0, step.tokens)
+            return storing, (sharers + 2, op.kv_heads, step.tokens)
 
         def attend(step: Step) -> tuple[Options, Grid]:
             tiles = step.tiles(op.window) if step.split else 1
             options = fixed | {"unrolled": self.tuning.unrolled}
-            return options, (ceil_div(step.tokens * sharers, QUERIES), 0, tiles)
+            return options, (
+                step.runs * ceil_div(step.longest * sharers, QUERIES),
+                op.kv_heads,
+                tiles,
+            )
 
         values = {binding: self.value(name) for binding, name in sources.items()}
         yield Launch("store", store, shape, values | {"queries": queries}, "tokens", op.layer)
         buffers = {"queries": queries, "parts": parts}
         yield Launch("attend", attend, shape, buffers, "tokens", op.layer)
-        yield self._rows(node, "join", {"x": parts}, shape=shape, options=fixed)
+        yield self._rows(node, RowKernel("join", shape=shape, options=fixed), [parts])
 
 
 def _format_options(weights: Weights) -> Options:

@@ -1,7 +1,5 @@
 """Runs a graph's launches: gives its values buffers, records commands and reads results back."""
 
-import struct
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,15 +7,19 @@ from typing import Any
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.backends.interface import Segment
+from qdiff.backends.interface import Pool, Segment, cut_into_steps
 from qdiff.backends.webgpu.device import Buffer, Device, Kernel
-from qdiff.backends.webgpu.layout import Cache
-from qdiff.backends.webgpu.plan import Grid, Launch, Planner, Rows, Step, Value, pitch
+from qdiff.backends.webgpu.layout import pitch
+from qdiff.backends.webgpu.plan import Grid, Launch, Planner, Value
+from qdiff.backends.webgpu.step import Rows, Step
 from qdiff.errors import QdiffError
 from qdiff.graph import Input
+from qdiff.graph.buffers import share_buffers
 from qdiff.numerics import exact
 
-SPLIT_TOKENS = 4  # Up to here, attention has too few queries to fill a GPU without its tiles.
+# Up to here, attention has too few queries to fill a GPU without its tiles: tokens, or sequences
+# of one token each.
+SPLIT_TOKENS, SPLIT_SEQUENCES = 4, 32
 # A step goes to the queue in pieces: the GPU works while the next is recorded, and no submission
 # holds it for so long that the system resets it. Recording a step ahead is no option, since wgpu
 # never frees a command buffer that goes unsubmitted, nor the weights that it binds.
@@ -34,7 +36,9 @@ class WebGpuProgram:
         nodes = self._graph.nodes
         self._inputs = [planner.value(node.name) for node in nodes if isinstance(node.op, Input)]
         self._outputs = [planner.value(name) for name in dict.fromkeys(self._graph.outputs)]
-        self._homes = _share_buffers(self._launches, [*self._inputs, *self._outputs])
+        used = [[x for x in a.buffers.values() if isinstance(x, Value)] for a in self._launches]
+        kept = [*self._inputs, *self._outputs]
+        self._homes = share_buffers(used, lambda x: (x.rows, x.row_bytes), kept)
         self._token_tile = planner.tuning.many.tokens
         self._most = {rows: self._most_rows(rows) for rows in ("tokens", "wanted", "parts")}
 
@@ -43,16 +47,16 @@ class WebGpuProgram:
         self._groups: dict[tuple[Launch, Kernel], Any] = {}
         self._recent: tuple[object, list[Dispatch]] = None, []
         self._now = device.buffer(32, "UNIFORM|COPY_DST")
+        self._tables = device.buffer(4096)
         self._fault = device.buffer(FAULT_BYTES)
         self._results: Buffer = None
 
     def run(self, inputs: Mapping[str, Floats], segments: Sequence[Segment]) -> dict[str, Floats]:
         results, row = [], 0
-        for segment in segments:
-            for step in self._steps(segment):
-                rows = {x.name: inputs[x.name][row : row + step.tokens] for x in self._inputs}
-                results.append(self._run(step, segment.cache, rows))
-                row += step.tokens
+        for step in self._steps(segments):
+            rows = {x.name: inputs[x.name][row : row + step.tokens] for x in self._inputs}
+            results.append(self._run(step, rows))
+            row += step.tokens
         if len(results) == 1:
             return results[0]
         return {name: np.vstack([result[name] for result in results]) for name in results[0]}
@@ -69,34 +73,39 @@ class WebGpuProgram:
             )
         return most - most % self._token_tile
 
-    def _steps(self, segment: Segment) -> Iterator[Step]:
-        done = 0
-        while done < segment.tokens:
-            unwanted = max(0, segment.tokens - segment.wanted - done)
-            most = min(self._most["tokens"], self._most["parts"], unwanted + self._most["wanted"])
-            tokens = min(segment.tokens - done, most)
-            yield self._step(segment.start + done, tokens, max(0, tokens - unwanted))
-            done += tokens
+    def _steps(self, segments: Sequence[Segment]) -> Iterator[Step]:
+        """One step, unless the device's limits ask for more."""
+        limits = min(self._most["tokens"], self._most["parts"]), self._most["wanted"]
+        for parts in cut_into_steps([(s.tokens, s.wanted) for s in segments], *limits):
+            yield self._step(
+                [
+                    Segment(segments[i].cache, segments[i].start + done, tokens, wanted)
+                    for i, done, tokens, wanted in parts
+                ]
+            )
 
-    def _step(self, start: int, tokens: int, wanted: int) -> Step:
-        step = Step(start, tokens, wanted, split=True)
-        fits = tokens <= SPLIT_TOKENS and step.count("parts") <= self._most["parts"]
+    def _step(self, segments: Sequence[Segment]) -> Step:
+        step = Step(segments, split=True)
+        few = step.tokens <= SPLIT_TOKENS or step.tokens == len(segments) <= SPLIT_SEQUENCES
+        fits = few and step.count("parts") <= self._most["parts"]
         return step if fits else replace(step, split=False)
 
-    def _run(
-        self, step: Step, cache: Cache | None, inputs: Mapping[str, Floats]
-    ) -> dict[str, Floats]:
-        queue = self._device.queue
+    def _run(self, step: Step, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
+        queue, (now, tables) = self._device.queue, step.tables()
         self._reserve(step)
-        now = struct.pack("5I", 0, step.start, step.tokens, step.wanted, step.split)
+        if tables.nbytes > self._tables.size:
+            with self._device.allocating(2 * tables.nbytes, "a step's tables", "Use fewer tokens."):
+                self._tables = self._device.buffer(2 * tables.nbytes)
+            self._groups, self._recent = {}, (None, [])
         queue.write_buffer(self._now, 0, now)
+        queue.write_buffer(self._tables, 0, tables)
         for value in self._inputs:
             x = inputs[value.name]
             if padding := pitch(x.shape[1]) - x.shape[1]:
                 x = np.pad(x, ((0, 0), (0, padding)))
             queue.write_buffer(self._buffers[value], 0, x)
 
-        self._submit(step, cache)
+        self._submit(step, cache.pool if (cache := step.segments[0].cache) else None)
         return self._read(step)
 
     def _reserve(self, step: Step) -> None:
@@ -124,7 +133,8 @@ class WebGpuProgram:
     def _dispatches(self, step: Step) -> list[Dispatch]:
         # Steps differ in their dispatches only when a tile of keys begins or leaves a window.
         windows = {op.window for op in self._graph.attentions} if step.split else ()
-        key = step.tokens, step.wanted, step.split, [step.tiles(window) for window in windows]
+        tiles = [step.tiles(window) for window in windows]
+        key = step.tokens, step.wanted, step.split, step.runs, step.longest, tiles
         if key != self._recent[0]:
             launches = (launch for launch in self._launches if step.count(launch.rows))
             self._recent = key, [self._dispatch(launch, step) for launch in launches]
@@ -139,17 +149,22 @@ class WebGpuProgram:
                 for name, x in launch.buffers.items()
             }
             shape = self._device.shape(kernel, launch.shape)
-            buffers |= {"now": self._now, "fault": self._fault, "shape": shape}
+            buffers |= {
+                "now": self._now,
+                "tables": self._tables,
+                "fault": self._fault,
+                "shape": shape,
+            }
             self._groups[launch, kernel] = self._device.bind(kernel, 0, buffers)
         return kernel, self._groups[launch, kernel], grid, launch.layer
 
-    def _submit(self, step: Step, cache: Cache | None) -> None:
+    def _submit(self, step: Step, pool: Pool | None) -> None:
         dispatches, count = self._dispatches(step), LAUNCHES_PER_SUBMISSION
         for first in range(0, len(dispatches) + 1, count):
             encoder = self._device.gpu.create_command_encoder()
             if first == 0:
                 encoder.clear_buffer(self._fault)
-            _encode(encoder.begin_compute_pass(), dispatches[first : first + count], cache)
+            _encode(encoder.begin_compute_pass(), dispatches[first : first + count], pool)
             if first + count > len(dispatches):
                 encoder.copy_buffer_to_buffer(self._fault, 0, self._results, 0, FAULT_BYTES)
                 for value, offset, size in self._spans(step):
@@ -188,36 +203,15 @@ class WebGpuProgram:
         return outputs
 
 
-def _encode(compute: Any, dispatches: Sequence[Dispatch], cache: Cache | None) -> None:
+def _encode(compute: Any, dispatches: Sequence[Dispatch], pool: Pool | None) -> None:
     current = None
     for kernel, group, (x, y, z), layer in dispatches:
         if kernel is not current:
             compute.set_pipeline(kernel.pipeline)
             current = kernel
         compute.set_bind_group(0, group)
-        if layer is None:
-            compute.dispatch_workgroups(x, y, z)
-            continue
-        assert cache is not None
-        for bank in cache.layers[layer]:
-            compute.set_bind_group(1, cache.group(bank, kernel))
-            compute.dispatch_workgroups(x, bank.kv_heads, z)
+        if layer is not None:
+            assert pool is not None
+            compute.set_bind_group(1, pool.pages.group(layer, kernel))
+        compute.dispatch_workgroups(x, y, z)
     compute.end()
-
-
-def _share_buffers(launches: Sequence[Launch], kept: Sequence[Value]) -> dict[Value, Value]:
-    """For each value, the first value that used its buffer."""
-    used = [[x for x in launch.buffers.values() if isinstance(x, Value)] for launch in launches]
-    last_use = {value: index for index, values in enumerate(used) for value in values}
-    last_use |= dict.fromkeys(kept, len(used))
-    homes = {value: value for value in kept}
-    free: defaultdict[tuple[Rows, int], list[Value]] = defaultdict(list)
-    for index, values in enumerate(used):
-        for value in values:
-            if value not in homes:
-                spare = free[value.rows, value.row_bytes]
-                homes[value] = spare.pop() if spare else value
-        for value in dict.fromkeys(values):
-            if last_use[value] == index:
-                free[value.rows, value.row_bytes].append(homes[value])
-    return homes

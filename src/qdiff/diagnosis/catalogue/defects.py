@@ -6,7 +6,6 @@ import numpy as np
 
 from qdiff.arrays import Array, Floats
 from qdiff.backends.interface import Segment
-from qdiff.backends.numpy import rope
 from qdiff.diagnosis.emulation.forward import remembered
 from qdiff.files.formats import Groups
 from qdiff.graph import Attention, MatMul, Norm, Rope
@@ -60,7 +59,7 @@ def twice_permuted_rope(op: Rope, segment: Segment, x: Floats, angles: Floats) -
     """Neighbours are rotated, but in heads that were already put in the order for halves."""
     half = op.head_size // 2
     permuted = x.reshape(-1, half, 2).swapaxes(1, 2).reshape(x.shape)
-    return rope(op, permuted, angles).reshape(-1, 2, half).swapaxes(1, 2).reshape(x.shape)
+    return op.ideal(permuted, angles).reshape(-1, 2, half).swapaxes(1, 2).reshape(x.shape)
 
 
 def overflowing_norm(op: Norm, segment: Segment, x: Floats, *, summed: bool) -> Floats:

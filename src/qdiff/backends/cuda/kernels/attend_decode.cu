@@ -10,7 +10,7 @@ struct Partial {
 };
 
 // [tiles, heads]
-DEVICE Partial* partials_of(Place place) { return place.part<Partial>(0); }
+DEVICE Partial* partials_of(Place place) { return global<Partial>(place.scratch); }
 
 // Dot products of 16-bit codes: row g of `a` with rows 2t and 2t + 1 of `b`. The tensor cores'
 // upper eight rows take a's high bytes and the lower eight its low bytes.
@@ -42,33 +42,33 @@ KERNEL(32 * WARPS) attend_tiles(Attention a) {
   const u32 first_head = kv_head * a.group() + skipped;
   const Place place = a.places[token];
   const u32 newest = place.position / 64, oldest = a.oldest_seen(place.position) / 64;
-  if (blockIdx.y > newest - oldest) return;
-  Tile* tiles = &tile_of(a, place, 0, kv_head);
+  if (place.pads() || blockIdx.y > newest - oldest) return;
+  Tile* next = &tile_of(a, place, newest - blockIdx.y, kv_head);
   Partial* partials = partials_of(place) + first_head;
-  if (warp() == 0) prefetch(tiles + u64(newest - blockIdx.y) * a.kv_heads, sizeof(Tile));
+  if (warp() == 0) prefetch(next, sizeof(Tile));
   await_previous_kernel();
 
   if (warp() < heads) round_query(a, token, first_head + warp(), queries[warp()]);
   if (blockIdx.y == 0) {
     // With more than eight heads to a group, several thread blocks store the same bytes.
-    Tile& tile = tiles[u64(newest) * a.kv_heads];
-    if (warp() == WARPS - 1) store_key(a, token, kv_head, tile, place.position % 64);
-    if (warp() == WARPS - 2) store_value(a, token, kv_head, tile, place.position % 64);
+    if (warp() == WARPS - 1) store_key(a, token, kv_head, *next, place.position % 64);
+    if (warp() == WARPS - 2) store_value(a, token, kv_head, *next, place.position % 64);
   }
   __syncthreads();
   uint4 query[STEPS];
   UNROLL (k, STEPS) query[k] = queries[min(g, heads - 1)].codes[k][t];
 
   for (int index = newest - blockIdx.y; index >= int(oldest); index -= gridDim.y) {
-    const Tile& tile = tiles[u64(index) * a.kv_heads];
-    if (warp() == 0 && index >= int(oldest + gridDim.y))
-      prefetch(&tile - gridDim.y * a.kv_heads, sizeof(Tile));
+    const Tile& tile = *global<Tile>((u8*)next);
+    const bool has_next = index >= int(oldest + gridDim.y);
+    if (has_next) next = &tile_of(a, place, index - gridDim.y, kv_head);
     constexpr int RUNS = (HEAD_SIZE / 8 + WARPS - 1) / WARPS;
     uint4 keys[STEPS], values[RUNS][2];
     UNROLL (k, STEPS) keys[k] = tile.keys[k][8 * warp() + g][t];
     const float2 scales[2] = {tile.scales[2 * lane()], tile.scales[2 * lane() + 1]};
     UNROLL (i, RUNS)
       UNROLL (k, 2) values[i][k] = tile.values[k][(8 * (warp() + WARPS * i) + g) % HEAD_SIZE][t];
+    if (warp() == 0 && has_next) prefetch(next, sizeof(Tile));
     dots[g][4 * warp() + t] = wide_dots(query, keys);
     __syncthreads();
 
@@ -106,7 +106,9 @@ KERNEL(HEAD_SIZE) join_tiles(Attention a) {
   const Place place = a.places[token];
   const Partial* partials = partials_of(place) + head;
   const u32 newest = place.position / 64;
+  float& out = a.out[(u64(token) * a.heads + head) * HEAD_SIZE + threadIdx.x];
   await_previous_kernel();
+  if (place.pads()) return void(out = 0);
 
   Running running;
   float mix = 0;
@@ -126,5 +128,5 @@ KERNEL(HEAD_SIZE) join_tiles(Attention a) {
     }
     __syncthreads();
   }
-  a.out[(u64(token) * a.heads + head) * HEAD_SIZE + threadIdx.x] = running.result(mix);
+  out = running.result(mix);
 }

@@ -5,10 +5,16 @@
 KERNEL(128) store_heads(Attention a, Query* queries) {
   await_previous_kernel();
   const u32 token = blockIdx.y, head = 4 * blockIdx.x + warp();
+  const Place place = a.places[token];
+  if (place.pads()) {
+    float* out = a.out + (u64(token) * a.heads + head) * HEAD_SIZE;
+    if (head < a.heads)
+      UNROLL (i, STEPS) out[32 * i + lane()] = 0;
+    return;
+  }
   if (head < a.heads) return round_query(a, token, head, queries[head * gridDim.y + token]);
   const u32 kv_head = (head - a.heads) / 2;
   if (kv_head >= a.kv_heads) return;
-  const Place place = a.places[token];
   Tile& tile = tile_of(a, place, place.position / 64, kv_head);
   if ((head - a.heads) % 2)
     store_value(a, token, kv_head, tile, place.position % 64);
@@ -32,22 +38,22 @@ DEVICE void wide_dots(int (&sums)[4], const uint4 (&high)[K], const uint4 (&low)
   UNROLL (k, K) mma32(sums, low[k], b[k].z, b[k].w);
 }
 
-// A warp takes 16 tokens of one head through their tiles. The warps of a thread block are
-// neighbouring heads, which find each other's keys and values in L1.
+// A warp takes one head of a run of up to 16 tokens through their tiles. The warps of a thread
+// block are neighbouring heads, which find each other's keys and values in L1.
 KERNEL(128, 2)
-attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 tokens) {
+attend(Attention a, const Query* queries, u32 step_tokens, const Run* runs) {
   await_previous_kernel();
   const u32 head = 4 * blockIdx.x + warp(), g = lane() / 4, t = lane() % 4;
-  if (head >= a.heads) return;
-  const u32 first = 16 * (gridDim.y - 1 - blockIdx.y);  // The longest start first.
-  const Place place = a.places[first_token + first];
-  const u32 last_position = place.position + min(15u, tokens - 1 - first);
+  const auto [first, tokens] = runs[blockIdx.y];
+  if (head >= a.heads || !tokens) return;
+  const Place place = a.places[first];
+  const u32 last_position = place.position + tokens - 1;
 
   const Query* query[2];
   u32 position[2];
   UNROLL (r, 2) {
-    const u32 offset = min(g + 8 * r, tokens - 1 - first);
-    query[r] = queries + head * step_tokens + first_token + first + offset;
+    const u32 offset = min(g + 8 * r, tokens - 1);
+    query[r] = queries + head * step_tokens + first + offset;
     position[r] = place.position + offset;
   }
   // The queries wait in shared memory, which leaves their registers to the softmax and the mix.
@@ -59,12 +65,12 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
   }
   __syncwarp();
   const float query_scale[2] = {query[0]->scale, query[1]->scale};
-  const Tile* tiles = &tile_of(a, place, 0, head / a.group());
+  const u32 kv_head = head / a.group();
 
   Running running[2];
   float mix[HEAD_SIZE / 8][4] = {};
   for (u32 index = a.oldest_seen(place.position) / 64; index <= last_position / 64; index++) {
-    const Tile& tile = tiles[u64(index) * a.kv_heads];
+    const Tile& tile = tile_of(a, place, index, kv_head);
     uint4 high[STEPS], low[STEPS];
     UNROLL (k, STEPS) {
       high[k] = operands[k][0][threadIdx.x];
@@ -117,9 +123,9 @@ attend(Attention a, const Query* queries, u32 step_tokens, u32 first_token, u32 
   }
 
   UNROLL (r, 2) {
-    const u32 token = first + g + 8 * r;
+    const u32 token = g + 8 * r;
     if (token >= tokens) break;
-    float2* out = (float2*)(a.out + (u64(first_token + token) * a.heads + head) * HEAD_SIZE);
+    float2* out = (float2*)(a.out + (u64(first + token) * a.heads + head) * HEAD_SIZE);
     UNROLL (n, HEAD_SIZE / 8)
       out[4 * n + t] = {running[r].result(mix[n][2 * r]), running[r].result(mix[n][2 * r + 1])};
   }

@@ -2,19 +2,7 @@
 #pragma once
 
 #include "numerics.cuh"
-
-// A token's sequence and position. These come from memory, so that one CUDA graph serves them all.
-struct Place {
-  u8* const* cache;  // Scratch memory for decode, then each layer's keys and values.
-  u32 position;
-
-  template <class T>
-  DEVICE T* part(u32 index) const {
-    u8* address = cache[index];
-    __builtin_assume(__isGlobal(address));
-    return (T*)address;
-  }
-};
+#include "places.cuh"
 
 // The norm and the rotation that queries or keys still need. Either may be null.
 struct Heads {
@@ -29,9 +17,14 @@ struct Attention {
   float* out;
   const Place* places;
   int* failed;
-  u32 layer, heads, kv_heads, window;
+  u64 layer;  // Where its keys and values start in a page.
+  u32 heads, kv_heads, window;
   float scale;
 
+  template <class T>
+  DEVICE T* page(Place place, u32 index) const {
+    return global<T>(place.pages[index] + layer);
+  }
   DEVICE u32 group() const { return heads / kv_heads; }
   DEVICE u32 oldest_seen(u32 position) const { return position + 1 - min(window, position + 1); }
   DEVICE bool sees(u32 position, u32 key) const { return position - key < window; }

@@ -12,21 +12,21 @@ DEVICE void fill(float* out, u32 count, Value value) {
     if (first + 256 * i < count) out[first + 256 * i] = values[i];
 }
 
-KERNEL(256) copy(float* out, u32 count, const float* x) {
-  fill(out, count, [&](u32 i) { return x[i]; });
+KERNEL(256) keep_rows(float* out, u32 count, const float* x, const u32* rows, u32 width) {
+  fill(out, count, [&](u32 i) { return x[u64(rows[i / width]) * width + i % width]; });
 }
 
 KERNEL(256) to_half(float* out, u32 count, const float* x) {
   fill(out, count, [&](u32 i) { return round_to_half(x[i]); });
 }
 
-KERNEL(256) add(float* out, u32 count, const float* x, const float* y) {
-  fill(out, count, [&](u32 i) { return flush(x[i] + y[i]); });
+#ifdef FORMULA
+KERNEL(256)
+pointwise(float* out, u32 count, u32 width, const float* x0, const float* x1, const float* x2,
+          const float* x3) {
+  fill(out, count, [&](u32 i) { return flush([&] { FORMULA }()); });
 }
-
-KERNEL(256) gate(float* out, u32 count, const float* x, const float* up, Activation activation) {
-  fill(out, count, [&](u32 i) { return flush(activate(activation, x[i]) * up[i]); });
-}
+#endif
 
 KERNEL(256)
 rope(float* out, u32 count, const float* x, const float* angles, u32 width, u32 size,

@@ -24,7 +24,7 @@ struct Query {
 };
 
 DEVICE Tile& tile_of(const Attention& a, Place place, u32 index, u32 kv_head) {
-  return place.part<Tile>(1 + a.layer)[u64(index) * a.kv_heads + kv_head];
+  return a.page<Tile>(place, index)[kv_head];
 }
 
 DEVICE float head_squares(const float (&x)[STEPS]) {

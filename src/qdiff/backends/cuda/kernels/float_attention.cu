@@ -7,15 +7,17 @@ struct Entry {
   float key[HEAD_SIZE], value[HEAD_SIZE];
 };
 
-// [positions, kv_heads]
-DEVICE Entry* entries_of(const Attention& a, Place place) { return place.part<Entry>(1 + a.layer); }
+DEVICE Entry& entry_of(const Attention& a, Place place, u32 position, u32 kv_head) {
+  return a.page<Entry>(place, position / 64)[position % 64 * a.kv_heads + kv_head];
+}
 
 // The grid is (key/value heads, tokens).
 KERNEL(HEAD_SIZE) store_floats(Attention a) {
   release_next_kernel();
   await_previous_kernel();
   const Place place = a.places[blockIdx.y];
-  Entry& entry = entries_of(a, place)[u64(place.position) * a.kv_heads + blockIdx.x];
+  if (place.pads()) return;
+  Entry& entry = entry_of(a, place, place.position, blockIdx.x);
   const u64 at = (u64(blockIdx.y) * a.kv_heads + blockIdx.x) * HEAD_SIZE + threadIdx.x;
   entry.key[threadIdx.x] = a.keys.values[at];
   entry.value[threadIdx.x] = a.values[at];
@@ -27,14 +29,17 @@ KERNEL(32 * WARPS) attend_floats(Attention a) {
   release_next_kernel();
   await_previous_kernel();
   const Place place = a.places[blockIdx.y];
-  const Entry* entries = entries_of(a, place) + blockIdx.x / a.group();
   const u64 first = (u64(blockIdx.y) * a.heads + blockIdx.x) * HEAD_SIZE;
+  if (place.pads()) {
+    if (threadIdx.x < HEAD_SIZE) a.out[first + threadIdx.x] = 0;
+    return;
+  }
 
   float query[STEPS], mix[STEPS] = {}, peak = -infinity(), mass = 0;
   UNROLL (i, STEPS) query[i] = a.queries.values[first + 32 * i + lane()];
 #pragma unroll 4
   for (u32 key = a.oldest_seen(place.position) + warp(); key <= place.position; key += WARPS) {
-    const Entry& entry = entries[u64(key) * a.kv_heads];
+    const Entry& entry = entry_of(a, place, key, blockIdx.x / a.group());
     float dot = 0;
     UNROLL (i, STEPS) dot = fmaf(query[i], entry.key[32 * i + lane()], dot);
     const float score = sum_over<32>(dot) * a.scale, new_peak = fmaxf(peak, score);

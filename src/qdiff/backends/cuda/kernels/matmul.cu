@@ -150,7 +150,7 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32
       UNROLL (n, N)
         UNROLL (i, 2) {
           float* y = &totals[m][n][i];
-          *y = activate(ACTIVATION, flush(*y)) * flush(y[2]);
+          *y = gate(flush(*y), flush(y[2]));
         }
   } else if (residual) {
     for_each_result([&](float* y, u32, u64 at) { *y = flush(*y) + residual[at]; });

@@ -94,8 +94,7 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
     return sum;
   };
   const float y = flush(total(0) + bias);
-  matrix.out[at] =
-      flush(GATED ? activate(ACTIVATION, y) * flush(total(TASKS - CHUNKS) + up_bias) : y + addend);
+  matrix.out[at] = flush(GATED ? gate(y, flush(total(TASKS - CHUNKS) + up_bias)) : y + addend);
 }
 
 // The grid is tokens by bands of 32 rows, so that a batch finds the weights in L2.

@@ -53,13 +53,11 @@ DEVICE float exp2_in_range(float x) {
   return __uint_as_float(__float_as_uint(value) + (__float_as_uint(shifted) << 23));
 }
 
-enum Activation { silu, gelu };
-
-DEVICE float activate(Activation activation, float x) {
-  const float coefficients[] = GELU;
-  const float slope = activation == silu ? LOG2_E : coefficients[0] + coefficients[1] * (x * x);
-  const float power = -(x * slope);
-  return x / (1.0f + (EXACT ? exp2_in_range(fminf(fmaxf(power, -64.0f), 64.0f)) : exp2f(power)));
+// The primitives of numerics/formula.py that are no operator.
+DEVICE float smaller(float a, float b) { return b < a ? b : a; }
+DEVICE float larger(float a, float b) { return b > a ? b : a; }
+DEVICE float two_to(float x) {
+  return EXACT ? exp2_in_range(fminf(fmaxf(x, -64.0f), 64.0f)) : exp2f(fminf(x, 126.0f));
 }
 
 // `to_integers`: what takes values up to `bound` to 16-bit codes, and back.

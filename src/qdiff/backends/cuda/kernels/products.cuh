@@ -23,6 +23,11 @@ struct Matrices {
   }
 };
 
+// The pointwise function of two products that a launch ends with, if it is GATED.
+#ifdef GATE
+DEVICE float gate(float x0, float x1) { GATE }
+#endif
+
 template <class A, class B>
 constexpr bool SAME = false;
 template <class A>

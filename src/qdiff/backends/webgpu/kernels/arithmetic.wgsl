@@ -5,10 +5,11 @@
 
 struct Step {
     zero: u32,    // Always 0, which the compiler cannot know.
-    start: u32,   // The first token's position.
     tokens: u32,
-    wanted: u32,
     split: u32,   // Whether each of attention's tiles has workgroups of its own.
+    longest: u32, // The tokens in the longest run.
+    wanted: u32,  // Where these lists start in `tables`; see places.wgsl.
+    runs: u32,
 }
 var<uniform> now: Step;
 

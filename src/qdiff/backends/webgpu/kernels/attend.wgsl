@@ -1,21 +1,20 @@
-// Attention for eight queries that share a head of keys and values. A workgroup goes through
+// Attention for eight queries of one run of tokens that share a head of keys and values. A workgroup goes through
 // their tiles in order or, when `split`, takes one tile. The op "join" of rows.wgsl ends the work.
 //
 // Under `exact` codes multiply as 32-bit integers, which costs what four byte products would.
 {% include "arithmetic.wgsl" %}
+{% include "places.wgsl" %}
 {% include "tiles.wgsl" %}
 {% set depth = (head_size + 63) // 64 %}
 {% set steps = 8 if unrolled else 1 %}
 
 struct Shape { heads: u32, kv_heads: u32, window: u32 }
-struct Bank { first: u32, kv_heads: u32, tiles: u32 }
 alias Code = {{ "i32" if exact else "f32" }};
 alias Codes = vec4<Code>;
 
 var<uniform> shape: Shape;
 var<storage, read> queries: array<Codes>;
 var<storage, read_write> parts: array<f32>;
-var<uniform> bank: Bank;
 var<storage, read> cache: array<u32>;
 var<storage, read> cache_vectors: array<vec4u>;  // The same buffer.
 
@@ -167,23 +166,26 @@ fn blend(tile: u32, lane: u32, keys: u32) -> array<Codes, {{ 2 * depth }}> {
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
     let sharers = shape.heads / shape.kv_heads;
-    let kv_head = bank.first + group.y;
-    let first_query = group.x * QUERIES;
-    let last_query = min(first_query + QUERIES, now.tokens * sharers) - 1u;
+    let kv_head = group.y;
+    let groups = (now.longest * sharers + QUERIES - 1u) / QUERIES;  // For each run.
+    let run = run_of(group.x / groups);
+    let first_query = run.x * sharers + group.x % groups * QUERIES;
+    let last_query = min(first_query + QUERIES, (run.x + run.y) * sharers) - 1u;
+    if (first_query > last_query) { return; }
     let query = min(first_query + lane / 8u, last_query);
     let record = record_of(query, kv_head);
     for (var i = lane % 8u; i < SIZE / 4u; i += 8u) {
         held_queries[lane / 8u * SIZE / 4u + i] = queries[record * RECORD / 4u + i];
     }
     let scale = bitcast<f32>(queries[(record * RECORD + SIZE) / 4u].x);
-    let position = now.start + query / sharers;
-    let end = now.start + last_query / sharers + 1u;
+    let position = position_of(query / sharers);
+    let end = position_of(last_query / sharers) + 1u;
     workgroupBarrier();
 
-    var key = first_seen(now.start + first_query / sharers, shape.window) / TILE * TILE;
+    var key = first_seen(position_of(first_query / sharers), shape.window) / TILE * TILE;
     var stop = end;
     if (now.split != 0u) {
-        key = (first_seen(now.start, shape.window) / TILE + group.z) * TILE;
+        key += group.z * TILE;
         stop = min(end, key + TILE);
     }
     // A tile that a query does not see has the lowest peak and no weight, so it changes nothing.
@@ -191,7 +193,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     var mass = 0f;
     var mixed = array<vec4f, {{ 2 * depth }}>();
     for (; key < stop; key += TILE) {
-        let tile = (group.y * bank.tiles + key / TILE) * TILE_WORDS;
+        let tile = (page_of(run.x, key) * shape.kv_heads + kv_head) * TILE_WORDS;
         score(tile, lane);
         workgroupBarrier();
 

@@ -40,24 +40,26 @@ var<storage, read> angles: array<vec4f>;
 fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
     return rotate_x(first, at, shape.run, token * shape.run / 4u);
 }
-{% elif op in ("silu", "gelu") %}
-var<storage, read> other: array<vec4f>;
+{% elif op == "pointwise" %}
+{% for k in range(1, arguments) %}
+var<storage, read> x{{ k }}: array<vec4f>;
+{% endfor %}
 
-fn activate(gate: f32) -> f32 {
-    {% if op == "silu" %}
-    let slope = LOG2_E;
-    {% else %}
-    let slope = add({{ GELU[0] }}f, mul({{ GELU[1] }}f, mul(gate, gate)));
-    {% endif %}
-    return divide(gate, add(1f, two_to(-mul(gate, slope))));
-}
+fn formula({% for k in range(arguments) %}a{{ k }}: f32, {% endfor %}) -> f32 { {{ formula }} }
 
 fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
-    let gate = x[first + at];
-    let gates = vec4(activate(gate.x), activate(gate.y), activate(gate.z), activate(gate.w));
-    return mul4(gates, other[first + at]);
+    let a0 = x[first + at];
+    {% for k in range(1, arguments) %}
+    let a{{ k }} = {{ ("x%d[first + at]" if k < inputs else "flush4(x%d[at])") % k }};
+    {% endfor %}
+    return vec4(
+        {% for part in "xyzw" %}
+        formula({% for k in range(arguments) %}a{{ k }}.{{ part }}, {% endfor %}),
+        {% endfor %}
+    );
 }
 {% elif op == "join" %}
+{% include "places.wgsl" %}
 {% include "tiles.wgsl" %}
 
 // Joins attention's parts, [tile][token][head], in order. Unless `split`, there is one.
@@ -67,7 +69,7 @@ fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
     var peak = LOWEST;
     var mass = 0f;
     var mixed = vec4f();
-    let tiles = (now.start + token) / TILE - first_seen(now.start, shape.window) / TILE + 1u;
+    let tiles = position_of(token) / TILE - first_seen(position_of(token), shape.window) / TILE + 1u;
     for (var i = select(1u, tiles, now.split != 0u); i > 0u; i--) {
         let totals = x[part + SIZE / 4u];
         let highest = max(peak, totals.x);
@@ -80,17 +82,15 @@ fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
     }
     return mul4(mixed, vec4(divide(1f, mass)));
 }
-{% elif op == "add" %}
-var<storage, read> other: array<vec4f>;
+{% elif op == "last" %}
+{% include "places.wgsl" %}
 
 fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
-    return add4(x[first + at], other[first + at]);
+    return x[wanted_token(token) * shape.pitch / 4u + at];
 }
 {% else %}
 fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
-    {% if op == "last" %}
-    return x[(now.tokens - now.wanted) * shape.pitch / 4u + first + at];
-    {% elif op == "half" %}
+    {% if op == "half" %}
     return to_half4(x[first + at]);
     {% else %}
     return x[first + at];

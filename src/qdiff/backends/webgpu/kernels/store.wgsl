@@ -2,11 +2,10 @@
 // rotates and rounds it, and stores it where attend.wgsl reads it.
 {% include "arithmetic.wgsl" %}
 {% include "lanes.wgsl" %}
+{% include "places.wgsl" %}
 {% include "tiles.wgsl" %}
 
 struct Shape { heads: u32, kv_heads: u32, scale: f32 }
-// One buffer of the cache holds `kv_heads` heads, from `first`.
-struct Bank { first: u32, kv_heads: u32, tiles: u32 }
 
 var<uniform> shape: Shape;
 var<storage, read> q: array<vec4f>;
@@ -16,7 +15,6 @@ var<storage, read> v: array<vec4f>;
 var<storage, read> angles: array<vec4f>;
 {% endif %}
 var<storage, read_write> queries: array<vec4u>;
-var<uniform> bank: Bank;
 var<storage, read_write> cache: array<u32>;
 
 var<workgroup> peak: atomic<u32>;
@@ -28,7 +26,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     let is_query = group.x < sharers;
     let is_key = group.x == sharers;
     let token = group.z;
-    let kv_head = token * shape.kv_heads + bank.first + group.y;
+    let kv_head = token * shape.kv_heads + group.y;
     let head = select(kv_head, kv_head * sharers + group.x, is_query);
     let inside = lane < SIZE / 4u;
 
@@ -63,7 +61,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     {% else %}
     let codes = bitcast<vec4u>(values);
     let scale = 1f;
-    let words = {{ "bitcast<vec4u>(to_half4(values))" if half_cache else "codes" }};
+    let words = codes;
     {% endif %}
     if (!inside) { return; }
 
@@ -75,8 +73,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
         }
         return;
     }
-    let position = now.start + token;
-    let tile = (group.y * bank.tiles + position / TILE) * TILE_WORDS;
+    let position = position_of(token);
+    let tile = (page_of(token, position) * shape.kv_heads + group.y) * TILE_WORDS;
     let slot = position % TILE;
     let word = 4u * lane / PER_WORD;
     let of_key = (word / 4u * TILE + slot) * 4u + word % 4u;

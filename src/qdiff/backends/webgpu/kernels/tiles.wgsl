@@ -1,6 +1,6 @@
 // How attention's kernels share the cache and join their results.
 //
-// A head's cache is a row of tiles of 64 positions. A tile holds the keys [vector of a key][64],
+// A layer's cache is [page][head] tiles of 64 positions. A tile holds the keys [vector of a key][64],
 // the values [64][size], and under `exact`, where both are 16-bit codes, their 2 x 64 scales.
 
 const TILE = {{ TILE }}u;

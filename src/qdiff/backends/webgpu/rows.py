@@ -1,0 +1,56 @@
+"""What kernels/rows.wgsl must be told of each operation on rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qdiff import graph as ops
+
+SPELLINGS = {
+    "add": "add({}, {})",
+    "sub": "sub({}, {})",
+    "mul": "mul({}, {})",
+    "div": "divide({}, {})",
+    "min": "select({0}, {1}, {1} < {0})",
+    "max": "select({0}, {1}, {1} > {0})",
+    "neg": "-{}",
+    "abs": "abs({})",
+    "sqrt": "square_root({})",
+    "exp2": "two_to({})",
+}
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    op: str  # Its branch of the template.
+    bindings: tuple[str, ...] = ("x",)  # For the operation's inputs, then its vectors.
+    run: int | None = None  # The values that belong together, if not the whole row.
+    shape: Mapping[str, float] = field(default_factory=dict)  # More fields of `struct Shape`.
+    options: Mapping[str, object] = field(default_factory=dict)  # More variables of the template.
+
+
+def _pointwise(op: ops.Pointwise, widths: Sequence[int]) -> RowKernel:
+    count = op.formula.arguments
+    formula = op.formula.source("let", SPELLINGS, [f"a{k}" for k in range(count)])
+    options = {"formula": formula, "arguments": count, "inputs": op.inputs}
+    return RowKernel("pointwise", ("x", *(f"x{k}" for k in range(1, count))), options=options)
+
+
+def _norm(op: ops.Norm, widths: Sequence[int]) -> RowKernel:
+    return RowKernel("norm", ("x", "weight"), op.weight.columns, {"epsilon": op.epsilon})
+
+
+def _rope(op: ops.Rope, widths: Sequence[int]) -> RowKernel:
+    options = {"pairing": op.pairing, "rotated": ("x",)}
+    return RowKernel("rope", ("x", "angles"), op.head_size, options=options)
+
+
+# Each takes an operation and the widths of its inputs.
+ROW_KERNELS: dict[type[ops.Op], Callable[[Any, Sequence[int]], RowKernel]] = {
+    ops.Pointwise: _pointwise,
+    ops.Norm: _norm,
+    ops.Rope: _rope,
+    ops.Last: lambda op, widths: RowKernel("last"),
+    ops.Quantize: lambda op, widths: RowKernel("copy"),
+    ops.Round: lambda op, widths: RowKernel("half"),
+}

@@ -1,0 +1,186 @@
+"""Decides what goes into each step of a model: continuous batching over a paged KV cache.
+
+It has no thread of its own. Whoever waits for a token runs the next step, for everyone.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.engine.cache import KvCache
+from qdiff.engine.lock import FairLock
+from qdiff.engine.requests import Choice, Job, Request
+from qdiff.engine.runner import Feed, Runner
+from qdiff.graph import PAGE
+from qdiff.host import default_floats
+
+UNBOUNDED = 1 << 62
+
+
+class Scheduler:
+    """Requests run in the order of their arrival. When pages run out, the newest make way.
+
+    Under `exact` nothing here can change a bit. Other numerics round by the size of a call, so
+    there a step takes the whole prompts of one submission, and no pages are shared.
+    """
+
+    def __init__(self, runner: Runner, cache: KvCache, lock: FairLock) -> None:
+        self.runner, self.cache, self.lock = runner, cache, lock
+        self._is_exact = runner.setup.is_exact
+        self.step_tokens = runner.backend.step_tokens if self._is_exact else UNBOUNDED
+        self.slots = self.step_tokens // 2  # The most requests in a step.
+        self.requests: list[Request] = []
+        self.steps = self.preemptions = 0
+        self._arrivals: deque[list[Request]] = deque()
+
+    def submit(
+        self, jobs: Iterable[Job], ahead: int = 1, notify: Callable[[], None] | None = None
+    ) -> list[Request]:
+        """Queue jobs, from any thread. `notify` is called, inside a step, when one has news."""
+        group, requests = object(), []
+        for job in jobs:
+            sequence = job.sequence or self.cache.new_sequence(shares=self._is_exact)
+            requests.append(Request(job, sequence, list(job.prompt), group, ahead, notify))
+            requests[-1].done = not job.max_tokens
+        self._arrivals.append(requests)
+        return requests
+
+    def follow(self, requests: Sequence[Request]) -> Iterator[tuple[int, Choice]]:
+        """Run steps until these are done, and yield their choices. Leaving early cancels them."""
+        waiting = dict(enumerate(requests))
+        try:
+            while waiting:
+                with self.lock:
+                    if not any(request.choices or request.done for request in waiting.values()):
+                        self._step()
+                for index, request in list(waiting.items()):
+                    if request.done:
+                        del waiting[index]
+                    for choice in request.take():
+                        yield index, choice
+        finally:
+            for request in waiting.values():
+                request.cancel()
+
+    def step(self) -> bool:
+        """Run one step, and return whether any request could go on."""
+        with self.lock:
+            return self._step()
+
+    def make_room(self) -> bool:
+        """For a session that holds the lock: preempt the newest request, if there is one."""
+        self._update()
+        return self._preempt(self.requests)
+
+    def _step(self) -> bool:
+        self._update()
+        ready = [request for request in self.requests if not request.is_paused]
+        if not ready:
+            return False
+        if not self._is_exact:
+            group = min(ready, key=lambda request: request.turn).group
+            ready = [request for request in ready if request.group is group]
+        self.steps += 1
+        if feeds := self._fill(ready[: min(self.slots, self.step_tokens)]):
+            self._run(feeds)
+        else:  # The oldest found no room, with all the others out of its way.
+            self._end(ready[0], self.cache.too_long(ready[0].sequence, len(ready[0].tokens)))
+        return True
+
+    def _update(self) -> None:
+        while self._arrivals:
+            self.requests += self._arrivals.popleft()
+        for request in self.requests:
+            if request.cancelled and not request.done:
+                self._end(request)
+        self.requests = [request for request in self.requests if not request.done]
+        self.cache.collect()
+
+    def _fill(self, ready: list[Request]) -> dict[Request, Feed]:
+        """A token for each request that decodes, and chunks of prompts in the room that is left."""
+        feeds: dict[Request, Feed] = {}
+        decoding = {request for request in ready if request.is_decoding}
+        room, admits = self.step_tokens - len(decoding), True
+        for request in ready:
+            room += request in decoding
+            if room < 1 or not (admits or request.sequence.cache.pages):
+                continue
+            if feed := self._feed(request, room, feeds):
+                feeds[request], room = feed, room - len(feed.ids)
+            elif not feeds:
+                break
+            else:  # It waits for older ones to end, and no newer one may start before it.
+                admits = False
+        return feeds
+
+    def _feed(self, request: Request, room: int, chosen: dict[Request, Feed]) -> Feed | None:
+        tokens, sequence = request.tokens, request.sequence
+        while (start := self.cache.prepare(sequence, tokens, len(tokens) - 1)) is None:
+            place = self.requests.index(request)
+            paused = [other for other in self.requests[:place] if other.is_paused]
+            others = [*self.requests[place + 1 :], *paused]
+            if not self._preempt([other for other in others if other not in chosen]):
+                return None
+        end = min(len(tokens), start + room)
+        if start < self._snapshot_at(request) < end:
+            end = self._snapshot_at(request)
+        return Feed(sequence.cache, start, tokens[start:end], int(end == len(tokens)))
+
+    def _snapshot_at(self, request: Request) -> int:
+        """The next turn of a chat starts with this prompt, but perhaps not with its last token."""
+        keeps = self.cache.is_recurrent and self._is_exact
+        return (len(request.job.prompt) - 1) // PAGE * PAGE if keeps else 0
+
+    def _preempt(self, requests: Sequence[Request]) -> bool:
+        """The last one that holds pages gives them up, and will find or compute them again."""
+        for request in reversed(requests):
+            if request.sequence.cache.pages and not request.job.sequence:
+                self.cache.cut(request.sequence, 0)
+                self.preemptions += 1
+                return True
+        return False
+
+    def _run(self, feeds: dict[Request, Feed]) -> None:
+        try:
+            rows = {i: values["logits"][0] for i, values in self.runner.call(list(feeds.values()))}
+        except Exception as error:
+            # A step fails as a whole. Run alone, each request shows whether it was the cause.
+            for request, feed in feeds.items():
+                if len(feeds) == 1:
+                    self._end(request, error)
+                elif again := self._feed(request, len(feed.ids), feeds):
+                    self._run({request: again})
+            return
+        with default_floats():
+            for index, (request, feed) in enumerate(feeds.items()):
+                end = feed.start + len(feed.ids)
+                self.cache.commit(request.sequence, request.tokens, end)
+                request.computed, request.turn = request.computed + len(feed.ids), self.steps
+                if end == self._snapshot_at(request):
+                    self.cache.snapshot(request.sequence)
+                if feed.wanted:
+                    self._choose(request, rows[index].astype(np.float32, copy=False))
+
+    def _choose(self, request: Request, logits: Floats) -> None:
+        job = request.job
+        try:
+            token = job.choose(logits, request.tokens)
+        except Exception as error:
+            return self._end(request, error)
+        request.tokens.append(token)
+        stops = token in job.stop_ids
+        is_last = stops or len(request.tokens) == len(job.prompt) + job.max_tokens
+        request.choices.append(Choice(token, logits, stops, is_last))
+        if is_last:
+            self._end(request)
+        elif request.notify:
+            request.notify()
+
+    def _end(self, request: Request, error: Exception | None = None) -> None:
+        if not request.job.sequence:
+            self.cache.cut(request.sequence, 0)
+        request.error, request.done = error, True
+        if request.notify:
+            request.notify()

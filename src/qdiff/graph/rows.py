@@ -1,0 +1,83 @@
+"""Operations on one token's row. Each back end has one kernel for each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.files.tensor import Tensor
+from qdiff.graph.operation import Case, Op, Seeded, require, whole_blocks
+from qdiff.numerics import exact
+
+Pairing = Literal["neighbours", "halves"]
+MAX_HEAD_SIZE = 256
+
+
+@dataclass(frozen=True)
+class RowOp(Op):
+    def ideal(self, x: Floats, /, *others: Floats) -> Floats:
+        """The function itself, in the inputs' float type."""
+        raise NotImplementedError
+
+    def exact(self, x: Floats, /, *others: Floats) -> Floats:
+        """The definition under `exact`, where `ideal` leaves an order or a rounding open."""
+        return self.ideal(x, *others)
+
+
+@dataclass(frozen=True)
+class Norm(RowOp):
+    """RMS norm of each run of `weight.columns` values: the whole row, or each head."""
+
+    weight: Tensor
+    epsilon: float
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
+    def width(self, *inputs: int) -> int:
+        whole_blocks(self.weight.columns)
+        require(inputs[0] % self.weight.columns == 0, "the weight's length must divide the row")
+        return inputs[0]
+
+    def ideal(self, x: Floats, /, *others: Floats) -> Floats:
+        runs = x.reshape(len(x), -1, self.weight.columns)
+        mean = np.square(runs).mean(-1, keepdims=True)
+        return (runs / np.sqrt(mean + self.epsilon) * self.weight.floats()).reshape(x.shape)
+
+    def exact(self, x: Floats, /, *others: Floats) -> Floats:
+        runs = x.reshape(len(x), -1, self.weight.columns)
+        return exact.rms_norm(runs, self.weight.floats(), self.epsilon).reshape(x.shape)
+
+    @classmethod
+    def cases(cls, seeded: Seeded) -> Iterator[Case]:
+        yield Case(cls(Tensor.from_floats("w", np.linspace(-2, 2, 576)), 1e-6), (576,))
+        yield Case(cls(Tensor.from_floats("w", np.geomspace(1e-12, 1, 96)), 1e-5), (576,))
+
+
+@dataclass(frozen=True)
+class Rope(RowOp):
+    """Rotate each head's pairs. Inputs: the heads, and the angles (cosines, then sines)."""
+
+    head_size: int
+    pairing: Pairing
+
+    def width(self, *inputs: int) -> int:
+        heads, angles = inputs
+        whole_blocks(self.head_size)
+        require(self.head_size <= MAX_HEAD_SIZE, f"a head holds at most {MAX_HEAD_SIZE} values")
+        require(heads % self.head_size == 0 and angles == self.head_size, "it takes whole heads")
+        return heads
+
+    def ideal(self, x: Floats, /, *others: Floats) -> Floats:
+        half = self.head_size // 2
+        cos, sin = others[0][:, None, :half], others[0][:, None, half:]
+        shape, axis = ((half, 2), -1) if self.pairing == "neighbours" else ((2, half), -2)
+        a, b = np.moveaxis(x.reshape(len(x), -1, *shape), axis, 0)
+        return np.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape)
+
+    @classmethod
+    def cases(cls, seeded: Seeded) -> Iterator[Case]:
+        return (Case(cls(96, pairing), (576, 96)) for pairing in get_args(Pairing))
