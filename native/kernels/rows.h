@@ -49,11 +49,21 @@ static void rope(const RowCall& call) {
   }
 }
 
+// Integers: the columns.
+static void gather(const RowCall& call) {
+  const int split = call.input_widths[0];
+  for (int i = 0; i < call.width; i++) {
+    const int at = call.integers[i];
+    call.y[i] = at < 0 ? 0 : at < split ? call.inputs[0][at] : call.inputs[1][at - split];
+  }
+}
+
 // backends/cpu/rows.py gives each its integers and floats.
 constexpr RowKernel kRowKernels[] = {
     {"pointwise", pointwise},
     {"norm", norm},
     {"rope", rope},
+    {"gather", gather},
 };
 
 }  // namespace qdiff::QDIFF_ISA

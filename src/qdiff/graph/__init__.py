@@ -17,6 +17,7 @@ from qdiff.graph.pointwise import Pointwise as Pointwise
 from qdiff.graph.products import MatMul as MatMul
 from qdiff.graph.products import Quantize as Quantize
 from qdiff.graph.products import Round as Round
+from qdiff.graph.rows import Gather as Gather
 from qdiff.graph.rows import Norm as Norm
 from qdiff.graph.rows import Pairing as Pairing
 from qdiff.graph.rows import Rope as Rope

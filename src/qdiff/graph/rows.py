@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
@@ -81,3 +82,30 @@ class Rope(RowOp):
     @classmethod
     def cases(cls, seeded: Seeded) -> Iterator[Case]:
         return (Case(cls(96, pairing), (576, 96)) for pairing in get_args(Pairing))
+
+
+@dataclass(frozen=True)
+class Gather(RowOp):
+    """Picks columns from one input, or from two side by side. Column -1 is a zero.
+
+    It takes fused rows apart, joins and repeats heads, and pads them.
+    """
+
+    columns: tuple[int, ...]
+
+    @cached_property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return (Tensor.from_floats("columns", np.array(self.columns)),)
+
+    def width(self, *inputs: int) -> int:
+        require(len(inputs) <= 2, "it takes one row or two")
+        require(-1 <= min(self.columns) <= max(self.columns) < sum(inputs), "a column is missing")
+        return len(self.columns)
+
+    def ideal(self, x: Floats, /, *others: Floats) -> Floats:
+        return np.hstack([x, *others, np.zeros_like(x[:, :1])]).take(self.columns, axis=1)
+
+    @classmethod
+    def cases(cls, seeded: Seeded) -> Iterator[Case]:
+        yield Case(cls(tuple(11 * i % 108 - 1 for i in range(300))), (7, 100))
+        yield Case(cls(tuple(range(64, 101))), (576,))

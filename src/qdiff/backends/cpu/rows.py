@@ -42,4 +42,5 @@ ROW_KERNELS: dict[type[ops.Op], Callable[[Any, Sequence[Floats]], Arguments]] = 
     ops.Pointwise: _pointwise,
     ops.Norm: _norm,
     ops.Rope: _rope,
+    ops.Gather: lambda op, vectors: ("gather", op.columns, []),
 }

@@ -37,6 +37,13 @@ def _rope(frame: Frame, node: Node, op: ops.Rope) -> Launch:
     return _fill(frame, node, "rope", *_inputs(frame, node), *shape)
 
 
+def _gather(frame: Frame, node: Node, op: ops.Gather) -> Launch:
+    first, last = node.inputs[0], node.inputs[-1]
+    rows = frame.address(first), frame.widths[first], frame.address(last), frame.widths[last]
+    columns = frame.weights.vector(op.vectors[0], frame.is_exact)
+    return _fill(frame, node, "gather", node.width, columns, *rows)
+
+
 def _round(frame: Frame, node: Node, op: ops.Round) -> Launch:
     return _fill(frame, node, "to_half", *_inputs(frame, node))
 
@@ -49,6 +56,7 @@ ROW_LAUNCHES: dict[type[ops.Op], Callable[[Frame, Node, Any], Launch]] = {
     ops.Pointwise: _pointwise,
     ops.Norm: _norm,
     ops.Rope: _rope,
+    ops.Gather: _gather,
     ops.Round: _round,
     ops.Last: _last,
 }

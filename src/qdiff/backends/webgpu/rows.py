@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qdiff import graph as ops
+from qdiff.backends.webgpu.layout import pitch
 
 SPELLINGS = {
     "add": "add({}, {})",
@@ -45,11 +46,19 @@ def _rope(op: ops.Rope, widths: Sequence[int]) -> RowKernel:
     return RowKernel("rope", ("x", "angles"), op.head_size, options=options)
 
 
+def _gather(op: ops.Gather, widths: Sequence[int]) -> RowKernel:
+    shape = {"columns": len(op.columns), "split": widths[0], "x_pitch": pitch(widths[0])}
+    bindings = (*("x", "x1")[: len(widths)], "columns")
+    shape["x1_pitch"] = pitch(widths[-1])
+    return RowKernel("gather", bindings, shape=shape, options={"inputs": len(widths)})
+
+
 # Each takes an operation and the widths of its inputs.
 ROW_KERNELS: dict[type[ops.Op], Callable[[Any, Sequence[int]], RowKernel]] = {
     ops.Pointwise: _pointwise,
     ops.Norm: _norm,
     ops.Rope: _rope,
+    ops.Gather: _gather,
     ops.Last: lambda op, widths: RowKernel("last"),
     ops.Quantize: lambda op, widths: RowKernel("copy"),
     ops.Round: lambda op, widths: RowKernel("half"),

@@ -16,6 +16,16 @@ KERNEL(256) keep_rows(float* out, u32 count, const float* x, const u32* rows, u3
   fill(out, count, [&](u32 i) { return x[u64(rows[i / width]) * width + i % width]; });
 }
 
+KERNEL(256)
+gather(float* out, u32 count, u32 width, const float* columns, const float* x, int x_width,
+       const float* y, int y_width) {
+  fill(out, count, [&](u32 i) {
+    const int at = columns[i % width];
+    const u64 row = i / width;
+    return at < 0 ? 0.f : at < x_width ? x[row * x_width + at] : y[row * y_width + at - x_width];
+  });
+}
+
 KERNEL(256) to_half(float* out, u32 count, const float* x) {
   fill(out, count, [&](u32 i) { return round_to_half(x[i]); });
 }

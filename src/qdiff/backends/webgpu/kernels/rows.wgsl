@@ -8,6 +8,11 @@ struct Shape {
     run: u32,
     {% if op == "norm" %}
     epsilon: f32,
+    {% elif op == "gather" %}
+    columns: u32,
+    split: u32,
+    x_pitch: u32,
+    x1_pitch: u32,
     {% elif op == "join" %}
     window: u32,
     {% endif %}
@@ -81,6 +86,27 @@ fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
         part += stride;
     }
     return mul4(mixed, vec4(divide(1f, mass)));
+}
+{% elif op == "gather" %}
+{% if inputs == 2 %}
+var<storage, read> x1: array<vec4f>;
+{% endif %}
+var<storage, read> columns: array<f32>;
+
+fn pick(token: u32, index: u32) -> f32 {
+    if (index >= shape.columns || columns[index] < 0f) { return 0f; }
+    let at = u32(columns[index]);
+    {% if inputs == 2 %}
+    if (at >= shape.split) {
+        let place = token * shape.x1_pitch + at - shape.split;
+        return x1[place / 4u][place % 4u];
+    }
+    {% endif %}
+    return x[(token * shape.x_pitch + at) / 4u][at % 4u];
+}
+
+fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
+    return vec4({% for i in range(4) %}pick(token, 4u * at + {{ i }}u), {% endfor %});
 }
 {% elif op == "last" %}
 {% include "places.wgsl" %}
