@@ -102,3 +102,24 @@ def test_verifying_never_holds_every_row(tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < run.logits.nbytes / 4
+
+
+@pytest.mark.parametrize("change", [{}, {"followed": False}, {"sampling": None}])
+def test_a_receipt_for_an_invented_answer_fails(seeded, change):
+    model, invented = qdiff.load(seeded(), threads=1), Run(range(1, 20), prompt_length=8)
+    receipt = replace(qdiff.record(model, invented, logits=False), **change)
+    result = verify(receipt, seeded(), threads=1)
+    assert (result.failure, result.position) == ("token", 8)
+    for result in (
+        verify(receipt, seeded(), threads=1, allow_followed=True),
+        verify(qdiff.record(model, invented), seeded(), threads=1),
+    ):
+        assert (result.verified, result.chosen) == (True, False)
+
+
+def test_a_script_can_tell_a_cut_off_answer(seeded, receipt):
+    result = verify(receipt, seeded(), threads=1)
+    assert (result.chosen, result.finished) == (True, False)
+    model = qdiff.load(seeded(), threads=1)
+    ended = Run([1, 5, 6], prompt_length=2, next_token=min(model.tokenizer.stop_ids))
+    assert verify(qdiff.record(model, ended), seeded(), threads=1).finished

@@ -14,6 +14,7 @@ from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.recording import PromptLike, as_prompt
+from qdiff.runs.rows import RowStore
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
@@ -54,7 +55,8 @@ class LocalEngine(ABC):
             capacity = max(length, min(length + max_tokens - 1, context))
 
         self._begin(capacity, taps)
-        values: dict[str, list[Floats]] = defaultdict(list)
+        values: dict[str, RowStore] = defaultdict(RowStore)
+        latest: dict[str, Floats] = {}
         sizes: list[int] = []
         first_row = 0 if taps else max(0, length - PROMPT_ROWS)
 
@@ -62,19 +64,20 @@ class LocalEngine(ABC):
             for count in counts:
                 wanted = min(count, max(0, start + count - first_row))
                 for name, rows in self._feed(tokens[start : start + count], start, wanted).items():
-                    values[name].append(rows)
+                    values[name].append(rows.astype(np.float32, copy=False))
+                    latest[name] = rows
                 sizes.append(count)
                 start += count
 
         feed(0, [part for count in calls for part in self._split(count)])
         while max_tokens and not followed:
-            last = int(values["logits"][-1][-1].argmax())
+            last = int(latest["logits"][-1].argmax())
             if len(tokens) == capacity or last in self._tokenizer.stop_ids:
                 break
             tokens.append(last)
             feed(len(tokens) - 1, [1])
 
-        arrays = {name: np.vstack(values.pop(name)) for name in list(values)}
+        arrays = {n: rows.finish(np.float32, -1, latest[n].shape[1]) for n, rows in values.items()}
         generated = tokens[length:] + ([] if last is None else [last])
         return Run(
             np.array(tokens),

@@ -21,8 +21,8 @@ from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.chat import Message
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt, build_prompt
-from qdiff.text.readings import IntendedPrompt
 
 TOP = 20  # The most that Ollama and the OpenAI API give.
 GREETING_SECONDS, ANSWER_SECONDS = 10, 1800

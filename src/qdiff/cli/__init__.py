@@ -9,6 +9,7 @@ import argparse
 import difflib
 import importlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,8 +48,19 @@ class Parser(argparse.ArgumentParser):
                 joined[-1] = f"{TEXT_OPTIONS[joined[-1]]}={word}"
             else:
                 joined.append(word)
+        for word in joined[: joined.index("--") if "--" in joined else None]:
+            self._require_known(word.partition("=")[0])
         has_list = any(not one.option_strings and one.nargs in ("*", "+") for one in self._actions)
         return self.parse_intermixed_args(joined) if has_list else self.parse_args(joined)
+
+    def _require_known(self, word: str) -> None:
+        """argparse would read an unknown `-fa` as `-f a`, and `-ctk` as `-c tk`."""
+        known = [name for action in self._actions for name in action.option_strings]
+        if re.fullmatch("-[a-z][a-z_-]+", word) and word not in known:
+            hint = f", but there is -{word}" if f"-{word}" in known else ""
+            if self.get_default("flags") is not None:
+                hint = hint or ". llama.cpp's own flags go last, after --"
+            self.error(f"there is no option {word}{hint}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,7 +91,7 @@ def _dispatch(argv: list[str]) -> int:
     if hasattr(sys.stdout, "reconfigure"):  # A model writes in any script, whatever the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     if not argv or argv[0].startswith("-"):
-        args = _front_door().parse_args(argv)
+        args = _front_door().parse(argv)
         return importlib.import_module("qdiff.cli.demo").main(args)
 
     name, *rest = argv

@@ -73,7 +73,6 @@ def declare(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     _refuse_others_options(args)
     file = options.model_of(args)
-    options.require_output(args.output, file)
     run = _from_server(args, file) if args.engine == "server" else _from_engine(args, file)
     run.save(args.output)
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from qdiff.cli import options
-from qdiff.cli.output import print_json, progress_bars, show
+from qdiff.cli.output import note, print_json, progress_bars, show
 from qdiff.comparison.compare import compare
 from qdiff.comparison.inputs import MAX_TOKENS
 from qdiff.reports.comparison import as_json
@@ -33,10 +33,8 @@ def declare(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> int:
     file = options.model_of(args)
-    if args.html:
-        options.require_output(args.html, file)
     followed = options.followed_of(args, file)
-    prompt = options.prompt_of(args, file) if options.has_prompt(args) else followed
+    prompt = options.intended_of(args, file) if options.has_prompt(args) else followed
     with progress_bars() as progress:
         comparison = compare(
             file,
@@ -58,4 +56,11 @@ def main(args: Namespace) -> int:
         from qdiff.reports.html.save import save_html
 
         save_html(comparison, args.html, file)
+    if (
+        args.require
+        and comparison.verdict == "identical"
+        and not all(p.identical for p in comparison.pairs)
+    ):
+        note("The runs have no logits, so they cannot be shown to have the same bits.")
+        return 1
     return options.status_of(args, comparison.verdict)

@@ -9,11 +9,9 @@ from qdiff.diagnosis.catalogue.roundings import ROUNDING_CAUSES
 from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.taps.reproducer import save_reproducer
 from qdiff.errors import QdiffError
-from qdiff.files.model_file import ModelFile
 from qdiff.reports.terminal.diagnosis import as_json, report
 from qdiff.runs import load_run
 from qdiff.text.prompt import read_text
-from qdiff.text.readings import IntendedPrompt
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -52,11 +50,9 @@ def main(args: Namespace) -> int:
     if args.run is not None and text is not None:
         raise QdiffError("give a run file or the text that came out, not both.")
     file = options.model_of(args)
-    for output in filter(None, (args.html, args.reproducer)):
-        options.require_output(output, file)
-        if args.run and output.exists() and args.run.exists() and output.samefile(args.run):
-            raise QdiffError(f"{output} is the run itself. Choose another name.")
-    meant = _meant(args, file) if args.run is None or options.has_prompt(args) else None
+    meant = (
+        options.intended_of(args, file) if args.run is None or options.has_prompt(args) else None
+    )
     run = load_run(args.run, file, prompt=meant) if args.run else None
     with progress_bars() as progress:
         judge = Judge(file, threads=args.threads, allow=args.allow, progress=progress)
@@ -80,9 +76,3 @@ def main(args: Namespace) -> int:
 
         save_html(diagnosis, args.html, file, run)
     return STATUS[diagnosis.verdict]
-
-
-def _meant(args: Namespace, file: ModelFile) -> IntendedPrompt:
-    return IntendedPrompt(
-        options.prompt_of(args, file), read_text(args.file) if args.file else args.prompt
-    )

@@ -1,22 +1,23 @@
 """The options that commands share. Each `add_x` declares a group, and `x_of` reads it back."""
 
 import datetime
-import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from qdiff.cli import STATUS
 from qdiff.cli.output import note, progress_bars
+from qdiff.cli.overwriting import require_outputs
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
-from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
 from qdiff.runs.reading import load_tokens
 from qdiff.runs.run import Run
+from qdiff.runs.sizes import vocabulary_and_context
 from qdiff.sources import DEMO_PREFIX, from_hub, open_model, resolve
-from qdiff.text.prompt import Prompt, build_prompt, read_messages, read_text
+from qdiff.text.intended import IntendedPrompt
+from qdiff.text.prompt import Prompt, read_messages, read_text
 from qdiff.text.tokenizer import Tokenizer
 
 MODEL_HELP = "a GGUF, any of its shards, a name in Ollama's store, or demo:Q8_0"
@@ -46,9 +47,12 @@ def add_model(parser: ArgumentParser, many: bool = False) -> None:
 
 
 def models_of(args: Namespace) -> list[ModelFile]:
+    """The models. Every command starts here, so this also refuses an output that is an input."""
     if not args.model and not args.hf_repo:
         raise QdiffError("no model was given. Name one with -m FILE or -hf REPO[:QUANT].")
-    return [*map(_open, args.model), *map(_download, args.hf_repo)]
+    files = [*map(_open, args.model), *map(_download, args.hf_repo)]
+    require_outputs(args, files)
+    return files
 
 
 def model_of(args: Namespace) -> ModelFile:
@@ -114,15 +118,23 @@ def has_prompt(args: Namespace) -> bool:
 
 def prompt_of(args: Namespace, file: ModelFile, tokenizer: Tokenizer | None = None) -> Prompt:
     """The prompt. One that was given as `--tokens` has no text."""
+    return intended_of(args, file, tokenizer).prompt
+
+
+def intended_of(
+    args: Namespace, file: ModelFile, tokenizer: Tokenizer | None = None
+) -> IntendedPrompt:
+    """The prompt with what it was made from, to set against what another engine read."""
     if not has_prompt(args):
         raise QdiffError("no prompt was given. Use -p TEXT, -f FILE, --messages or --tokens.")
     if args.tokens is not None:
         shaping = args.system, args.messages, args.bos, args.date, args.chat_template_file
         if any(given is not None for given in shaping):
             raise QdiffError("--tokens is the whole prompt. Leave out the other prompt options.")
-        vocabulary = read_architecture(file).vocabulary
-        return Prompt("", tuple(checked_ids(args.tokens, vocabulary, len(args.tokens))))
-    prompt = build_prompt(
+        vocabulary = vocabulary_and_context(file)[0]
+        ids = checked_ids(args.tokens, vocabulary, len(args.tokens))
+        return IntendedPrompt(Prompt("", tuple(ids)))
+    intended = IntendedPrompt.build(
         file,
         tokenizer or Tokenizer(file),
         text=read_text(args.file) if args.file else args.prompt,
@@ -133,9 +145,9 @@ def prompt_of(args: Namespace, file: ModelFile, tokenizer: Tokenizer | None = No
         date=args.date,
         template=read_text(path, whole=True) if (path := args.chat_template_file) else None,
     )
-    if not prompt.templated and not args.raw:
+    if not intended.prompt.templated and not args.raw:
         note(f"{file.path.name} has no chat template, so the prompt goes in as it is.")
-    return prompt
+    return intended
 
 
 def add_follow(parser: ArgumentParser) -> None:
@@ -151,15 +163,6 @@ def followed_of(args: Namespace, file: ModelFile) -> Run | None:
         raise QdiffError("--follow takes the prompt from its run file. Leave out the other prompt.")
     # Only its tokens count, so it may be the run of another file with the same vocabulary.
     return load_tokens(args.follow, file)
-
-
-def require_output(path: Path, file: ModelFile) -> None:
-    """Refuse a place that cannot be written before the work, and not after it."""
-    if path.exists() and any(path.samefile(shard) for shard in file.paths):
-        raise QdiffError(f"{path} is the model itself. Choose another name.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise QdiffError(f"cannot write {path}. Name a file in a folder that you may write to.")
 
 
 def _ids(text: str) -> list[int]:

@@ -1,6 +1,5 @@
 """`qdiff quality`: the distance from the unquantized model."""
 
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
@@ -53,8 +52,6 @@ def declare(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> int:
     text, prompts = read_text(args.file), _read_prompts(args.prompts) if args.prompts else []
-    if args.html:
-        _check_writable(args.html)
     files = options.models_of(args)
     # Ollama names its files by their hashes, so there the user's own word is the better label.
     typed = dict(enumerate(args.model))
@@ -103,10 +100,3 @@ def _read_prompts(path: Path) -> list[str]:
     if prompts := [line for line in read_text(path).split("\n") if line.strip()]:
         return prompts
     raise QdiffError(f"{path} has no prompts. Write one on each line.")
-
-
-def _check_writable(page: Path) -> None:
-    """Now, not after hours of work."""
-    folder = next(filter(os.path.exists, page.absolute().parents), page)
-    if os.path.isdir(page) or not folder.is_dir() or not os.access(folder, os.W_OK):  # noqa: PTH112
-        raise QdiffError(f"cannot write {page}. Choose another place.")

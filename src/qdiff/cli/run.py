@@ -38,8 +38,6 @@ def main(args: Namespace) -> int:
     if args.no_logits and not args.save:
         raise QdiffError("--no-logits is about what --save writes. Add --save RUNFILE.")
     file = options.model_of(args)
-    if args.save:
-        options.require_output(args.save, file)
     tokenizer = Tokenizer(file)
     prompt = options.followed_of(args, file) or options.prompt_of(args, file, tokenizer)
     as_prompt(prompt, file, tokenizer, args.context)  # A bad prompt must not wait for the load.

@@ -17,13 +17,25 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", choices=DEVICES, default="cpu", help="where to compute (default: cpu)"
     )
+    parser.add_argument(
+        "--allow-followed",
+        action="store_true",
+        help="accept a receipt whose tokens were given to the model, and not chosen by it",
+    )
     options.add_machine(parser, context=False)
 
 
 def main(args: Namespace) -> int:
     file = options.model_of(args)
     with progress_bars() as progress:
-        result = verify(args.run, file, device=args.device, threads=args.threads, progress=progress)
+        result = verify(
+            args.run,
+            file,
+            device=args.device,
+            threads=args.threads,
+            allow_followed=args.allow_followed,
+            progress=progress,
+        )
     if args.json:
         print_json({"verified": result.verified, **asdict(result)})
     else:

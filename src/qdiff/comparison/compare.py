@@ -2,18 +2,19 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from qdiff.arrays import first_difference, shared_length
 from qdiff.comparison.causes import can_dequantize, dequantized, explain
 from qdiff.comparison.cures import try_cures
-from qdiff.comparison.inputs import Given, name_sides, plan_runs, with_prompt
+from qdiff.comparison.inputs import Given, intended, name_sides, plan_runs, with_prompt
 from qdiff.comparison.results import Comparison, Cure, Pair, Side
 from qdiff.comparison.setups import SetupRunner
 from qdiff.comparison.sides import pair_of, side_of
 from qdiff.diagnosis.judge import Judge
+from qdiff.diagnosis.pair import same_bits_verdict
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.engine.devices import real_gpu
 from qdiff.engine.model import GREEDY
@@ -23,10 +24,13 @@ from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
-from qdiff.runs.distance import distance
+from qdiff.runs.distance import differing_taps, distance
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt
+from qdiff.text.tokenizer import Tokenizer
+from qdiff.wording import counted
 
 USUAL_SIDES = ("candle-cpu", "candle-metal")
 SEVERITY = ("identical", "expected", "inconclusive", "bug")
@@ -35,7 +39,7 @@ SEVERITY = ("identical", "expected", "inconclusive", "bug")
 def compare(
     model: str | os.PathLike[str] | ModelFile,
     sides: Sequence[Given] = (),
-    prompt: str | Prompt | Iterable[int] | Run | None = None,
+    prompt: str | Prompt | IntendedPrompt | Iterable[int] | Run | None = None,
     max_tokens: int | None = None,
     *,
     sampling: Sampling = GREEDY,
@@ -56,11 +60,16 @@ def compare(
         raise QdiffError(f"the sides are one string. Give a list, such as [{sides!r}, 'exact'].")
     on_gpu, notes = ([], []) if sides else gpu_sides()
     sides = sides or [*USUAL_SIDES, *on_gpu]
-    named = name_sides([*sides, "reference"] if len(sides) == 1 else sides, file)
+    tokenizer = Tokenizer(file)
+    meant = intended(prompt, file, tokenizer)
+    named = name_sides([*sides, "reference"] if len(sides) == 1 else sides, file, meant)
     given = [side for side in named.values() if isinstance(side, Run)]
-    runner = plan_runs(file, given, prompt, max_tokens, sampling, context)
+    if meant and given:
+        meant = meant.dated_as(given[0].prompt_text)
+    start = prompt if isinstance(prompt, Run) else meant and meant.prompt
+    runner = plan_runs(file, tokenizer, given, start, max_tokens, sampling, context)
     runner.threads, runner.progress = threads, progress
-    return _Comparer(runner, named, notes).result(reference, cures)
+    return _Comparer(runner, named, meant, notes).result(reference, cures)
 
 
 def gpu_sides() -> tuple[list[str], list[str]]:
@@ -71,10 +80,14 @@ def gpu_sides() -> tuple[list[str], list[str]]:
 
 class _Comparer:
     def __init__(
-        self, runner: SetupRunner, named: dict[str, Setup | Run], notes: list[str]
+        self,
+        runner: SetupRunner,
+        named: dict[str, Setup | Run],
+        meant: IntendedPrompt | None,
+        notes: list[str],
     ) -> None:
         self.runner, self.tokenizer = runner, runner.tokenizer
-        self.notes = notes
+        self.meant, self.notes = meant, notes
         sides = {
             name: side_of(name, with_prompt(run, runner.prompt), self.tokenizer)
             for name, run in named.items()
@@ -150,8 +163,8 @@ class _Comparer:
         if a.run.prompt != b.run.prompt:
             found = self.judge.compare(a.run, b.run)  # It may know which side is wrong.
             return found if found.verdict == "bug" else self._tokenized_apart(a, b)
-        if pair.identical:
-            return PairDiagnosis("identical", (), "Every bit of the logits is the same.")
+        if pair.fork is None and pair.distance.is_zero:
+            return same_bits_verdict(pair.gap)
         if _breaks_exact(a.run, b.run, pair):
             return PairDiagnosis(
                 "bug",
@@ -162,7 +175,8 @@ class _Comparer:
         if self._setups(pair) and (explained := explain(a, b, self.runner)):
             return explained
         self.runner.unload()
-        return self.judge.compare(a.run, b.run)
+        found = self.judge.compare(a.run, b.run, prompt=self.meant)
+        return replace(found, evidence=(*_unmeasured(a, b, pair), *found.evidence))
 
     @cached_property
     def judge(self) -> Judge:
@@ -220,6 +234,16 @@ class _Comparer:
         return self.runner.on_shared_tokens(self.runner.model(Setup.parse("reference")))
 
 
+def _unmeasured(a: Side, b: Side, pair: Pair) -> Iterator[str]:
+    """The differences that no figure of the table shows."""
+    if pair.gap:
+        yield pair.gap
+    if masked := pair.distance.masked:
+        yield f"Only one side has minus infinity in {counted(masked, 'logit')}."
+    if pair.distance.max_abs_diff == 0 and (taps := differing_taps(a.run, b.run)):
+        yield f"The logits agree, but not {counted(len(taps), 'tap')}, such as {taps[0]}."
+
+
 def _same_tokens(a: Run, b: Run) -> bool:
     return a.tokens.tolist() == b.tokens.tolist()
 
@@ -230,5 +254,5 @@ def _breaks_exact(a: Run, b: Run, pair: Pair) -> bool:
     if first != second or not first.startswith("exact"):
         return False
     if pair.distance.steps:
-        return pair.distance.max_abs_diff != 0
+        return not pair.distance.is_zero
     return first_difference(a.step_hashes[: pair.fork], b.step_hashes[: pair.fork]) is not None

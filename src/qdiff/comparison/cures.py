@@ -14,6 +14,7 @@ from qdiff.numerics.presets import EXACT, GPU_FLOAT, NUMERICS
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.runs.recording import replay
+from qdiff.runs.rows import row_of
 from qdiff.runs.run import Run
 
 # Two engines never add in one order, so f32 against itself would promise too much.
@@ -53,7 +54,8 @@ def against_one_batch(cure: str, side: Side, name: str, model: Model, sampling: 
     logits = replay(model, replace(own, batch_sizes=np.array([len(own.tokens)])))
     chosen = own.generated
     if not own.followed:
-        chosen = [sampling.choose(row, len(prompt) + step) for step, row in enumerate(logits)]
+        steps = range(len(logits))
+        chosen = [sampling.choose(row_of(logits, step), len(prompt) + step) for step in steps]
     fork = first_difference(chosen, own.generated)
     chosen = chosen if fork is None else chosen[: fork + 1]
     run = Run(

@@ -1,6 +1,7 @@
 """From what a user asked to compare to what must be run."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from qdiff.runs.distance import is_greedy
 from qdiff.runs.reading import check_run, load_run
 from qdiff.runs.recording import as_prompt
 from qdiff.runs.run import Run
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
 
@@ -25,19 +27,33 @@ Given = str | os.PathLike[str] | Setup | Run
 MAX_TOKENS = 20
 
 
-def name_sides(sides: Sequence[Given], file: ModelFile) -> dict[str, Setup | Run]:
+def intended(
+    prompt: str | Prompt | IntendedPrompt | Iterable[int] | Run | None,
+    file: ModelFile,
+    tokenizer: Tokenizer,
+) -> IntendedPrompt | None:
+    if prompt is None or isinstance(prompt, Run):
+        return None
+    if not isinstance(prompt, str | Prompt | IntendedPrompt):
+        prompt = as_prompt(prompt, file, tokenizer, sys.maxsize)  # Its length is checked later.
+    return IntendedPrompt.of(prompt, file, tokenizer)
+
+
+def name_sides(
+    sides: Sequence[Given], file: ModelFile, meant: IntendedPrompt | None
+) -> dict[str, Setup | Run]:
     """Parse the setups and read the files. A name that comes again gets a number."""
     named: dict[str, Setup | Run] = {}
     seen: Counter[str] = Counter()
     for side in sides:
-        resolved = _resolve(side, file)
+        resolved = _resolve(side, file, meant)
         name = resolved.name if isinstance(resolved, Run) else str(side)
         seen[name] += 1
         named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = resolved
     return named
 
 
-def _resolve(side: Given, file: ModelFile) -> Setup | Run:
+def _resolve(side: Given, file: ModelFile, meant: IntendedPrompt | None) -> Setup | Run:
     if isinstance(side, Run):
         check_run(side, file)
         return side
@@ -49,7 +65,7 @@ def _resolve(side: Given, file: ModelFile) -> Setup | Run:
         except QdiffError:
             if not _is_path(side):
                 raise
-    return load_run(side, file)
+    return load_run(side, file, prompt=meant)
 
 
 def _is_path(text: str) -> bool:
@@ -61,14 +77,15 @@ def _is_path(text: str) -> bool:
 
 def plan_runs(
     file: ModelFile,
+    tokenizer: Tokenizer,
     given: list[Run],
-    prompt: str | Prompt | Iterable[int] | Run | None,
+    prompt: Prompt | Run | None,
     max_tokens: int | None,
     sampling: Sampling,
     context: int | None,
 ) -> SetupRunner:
     """Settle the prompt, the length and the shared tokens, which a given run may bring."""
-    tokenizer, anchor, follows = Tokenizer(file), None, False
+    anchor, follows = None, False
     if isinstance(prompt, Run):
         check_run(prompt, file)
         anchor, follows = prompt, True
@@ -76,9 +93,9 @@ def plan_runs(
         anchor = given[0]
     elif prompt is None:
         raise QdiffError("no prompt was given. Use -p TEXT, -f FILE, --tokens or a run file.")
-    if prompt is None:
-        prompt = max((run.prompt for run in given), key=len)
-    start = as_prompt(prompt, file, tokenizer, context)
+    start = as_prompt(
+        prompt or max((run.prompt for run in given), key=len), file, tokenizer, context
+    )
 
     if anchor and not follows:
         anchor = with_prompt(anchor, start)

@@ -25,10 +25,12 @@ class Pair:
     distance: Distance
     fork: int | None  # The first generated token that differs, counted from 1.
     candidates: tuple[Candidate, ...] = ()  # At the fork: a's, then b's.
+    gap: str | None = None  # How one side covers less than the other.
 
     @property
     def identical(self) -> bool:
-        return self.fork is None and self.distance.max_abs_diff == 0
+        """The same tokens, the same length and the same bits."""
+        return self.fork is None and self.gap is None and self.distance.is_zero
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
 from qdiff.runs.distance import distance
 from qdiff.runs.recording import as_prompt
+from qdiff.runs.rows import RowStore
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
@@ -105,8 +106,8 @@ def check(
         variations.append(Variation(kind, name, emulated, largest, fork, run.digest or ""))
 
     loaded, variations = opened(), list[Variation]()
-    machine, steps = loaded.runner.backend.description, list(loaded.stream(ids, max_tokens))
-    usual, calls = _run(ids, steps), _calls(len(ids))
+    machine = loaded.runner.backend.description
+    usual, calls = _run(ids, loaded.stream(ids, max_tokens)), _calls(len(ids))
     for kind, name, call in calls:
         measure(kind, name, call(loaded, ids, max_tokens))
     del loaded  # One copy of the weights at a time.
@@ -126,7 +127,7 @@ def check(
         machine=machine,
         prompt_tokens=tuple(ids),
         generated=tuple(usual.generated),
-        text="".join(step.text for step in steps),
+        text=usual.text or "",
         digest=usual.digest or "",
         variations=tuple(variations),
         verdict="identical" if not changed else "bug" if setup.is_exact else "expected",
@@ -135,13 +136,18 @@ def check(
 
 
 def _run(prompt: list[int], steps: Steps) -> Run:
-    steps = list(steps)
-    tokens, rows = [step.token for step in steps], [step.logits for step in steps]
+    tokens, texts, hashes, rows = [], [], [], RowStore()
+    for step in steps:
+        tokens.append(step.token)
+        texts.append(step.text)
+        hashes.append(step_hash(step.logits))
+        rows.append(step.logits)
     return Run(
         np.array(prompt + tokens[:-1]),
-        np.stack(rows),
+        rows.finish(np.float32, len(tokens), -1),
         next_token=tokens[-1],
-        digest=run_digest(prompt, tokens, [step_hash(row) for row in rows]),
+        text="".join(texts),
+        digest=run_digest(prompt, tokens, hashes),
     )
 
 

@@ -2,7 +2,7 @@
 
 from qdiff.arrays import first_difference
 from qdiff.comparison.results import Candidate, Pair, Side
-from qdiff.runs.distance import best_token, distance, margin
+from qdiff.runs.distance import best_token, distance, length_gap, margin
 from qdiff.runs.run import Run
 from qdiff.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ def pair_of(a: Side, b: Side, tokenizer: Tokenizer) -> Pair:
     measured = distance(a.shared, b.shared)
     fork = first_difference(a.generated, b.generated)
     if fork is None:
-        return Pair(a.name, b.name, measured, None)
+        return Pair(a.name, b.name, measured, None, gap=length_gap(a.run, b.run))
     x, y = a.generated[fork], b.generated[fork]
     candidates = tuple(
         Candidate(token, tokenizer.piece(token), margin(side.run, fork, token, rival))

@@ -26,11 +26,13 @@ from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.graph import MatMul
 from qdiff.runs import Run, load_run
+from qdiff.runs.excerpts import excerpt, misalignment
 from qdiff.runs.reading import check_run
 from qdiff.sources import open_model
 from qdiff.text import readings
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt
-from qdiff.text.readings import IntendedPrompt, Remark
+from qdiff.text.readings import Remark
 
 Path = str | os.PathLike[str]
 
@@ -68,7 +70,7 @@ class Judge:
         self.catalogue = frozenset(_chosen(catalogue, tuple(FAULTS)))
         file = model.file if isinstance(model, Model) else model
         self.file = open_model(file)
-        self._model = Emulator(self.file, threads)
+        self._model, self._threads = Emulator(self.file, threads), threads
         self._cache = EffectsCache(self._model, progress or (lambda label: None))
         matrices = (node.op for node in self._model.graph.nodes if isinstance(node.op, MatMul))
         kinds = {None, *(not op.weights.tensor.format.is_float for op in matrices)}
@@ -86,10 +88,26 @@ class Judge:
         `prompt` is the user's message, or a whole `Prompt`, to check the tokens against. `greedy`
         says whether the engine was meant to choose greedily; by default that is inferred.
         """
+        run = self._read(run, prompt)
+        if cut := run.truncation:
+            found = Diagnosis("bug", (readings.CAUSE,), cut.words, "text", next_step=cut.cure)
+            return self._within_catalogue(found)
+        run = excerpt(run, self.file, self._threads)
+        found = self._diagnose(run, prompt, greedy)
+        if found.verdict in ("bug", "inconclusive") and found.basis != "text":
+            self._require_aligned(run)
+        return found.noting(*run.remarks)
+
+    def _require_aligned(self, run: Run) -> None:
+        tokens = run.tokens.tolist()
+        if mistake := misalignment(run, lambda at: self._cache.baseline(tokens, at).logits):
+            raise QdiffError(mistake)
+
+    def _diagnose(
+        self, run: Run, prompt: str | Prompt | IntendedPrompt | None, greedy: bool | None
+    ) -> Diagnosis:
         subject = self._subject(run, prompt, greedy)
-        if subject.run.text and not (
-            subject.run.generated or subject.run.taps or has_rows(subject.run)
-        ):
+        if subject.run.text and subject.run.is_text:
             meant = subject.meant or IntendedPrompt(Prompt("", tuple(subject.run.prompt)))
             return self.diagnose_text(meant, subject.run.text, greedy=subject.greedy)
         remarks = [(readings.CAUSE, self._check_tokens(subject))]
@@ -114,9 +132,23 @@ class Judge:
         subject = replace(self._subject(run, meant, greedy), tokens_seen=False)
         return self._within_catalogue(text_verdict(subject))
 
-    def compare(self, a: Run | Path, b: Run | Path) -> PairDiagnosis:
-        """Why two runs differ, and which is off."""
-        return pair_verdict(self._model, (self._read(a), self._read(b)), self.diagnose)
+    def compare(
+        self, a: Run | Path, b: Run | Path, *, prompt: str | Prompt | IntendedPrompt | None = None
+    ) -> PairDiagnosis:
+        """Why two runs differ, and which is off. `prompt` is as for `diagnose`."""
+        first, second = (self.transcribe(self._read(run, prompt)) for run in (a, b))
+        runs, given = (first, second), prompt
+        return pair_verdict(
+            self._model, runs, lambda run, prompt: self.diagnose(run, prompt=prompt or given)
+        )
+
+    def transcribe(self, run: Run) -> Run:
+        """A run that has only a text gets the tokens that most likely made it."""
+        if not run.text or not run.is_text or run.transcribed:
+            return run
+        read = read_transcript(self._model, self._cache, run.prompt, run.text)
+        ends = {"prompt_length": read.prompt_length, "next_token": read.next_token}
+        return replace(run, tokens=read.tokens, batch_sizes=None, transcribed=True, **ends)  # type: ignore[arg-type]
 
     def spreads(self, tokens: Sequence[int]) -> tuple[Spread, ...]:
         """The error that each allowed common rounding gives on `tokens`, fed in one call."""
@@ -147,6 +179,7 @@ class Judge:
         run, meant = self._read(run, prompt), None
         if prompt is not None:
             meant = IntendedPrompt.of(prompt, self.file, self._model.tokenizer)
+            meant = meant.dated_as(run.prompt_text)
         elif run.prompt_text:
             meant = IntendedPrompt.of_text(run.prompt_text, self.file, self._model.tokenizer)
         if greedy is None and (run.followed or run.sampling):

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.roundings import ORDER
 from qdiff.diagnosis.emulation.emulator import Emulator
 from qdiff.diagnosis.results import Diagnosis, PairDiagnosis
 from qdiff.diagnosis.thresholds import CHAOTIC, FLOAT32_NOISE, FORBIDDEN, LARGER_ERROR
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
+from qdiff.runs.distance import distance as measure
+from qdiff.runs.distance import length_gap, scores_of
 from qdiff.text import readings
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt
-from qdiff.text.readings import IntendedPrompt
 
 ORDINALS = "first", "second"
 
@@ -26,8 +27,9 @@ def pair_verdict(
     histories = [run.prompt + run.generated for run in runs]
     shared = next((i for i, (x, y) in enumerate(zip(*histories, strict=False)) if x != y), None)
     distance = _distance(a, b, min(map(len, histories)) if shared is None else shared)
-    if shared is None and distance == 0:
-        return PairDiagnosis("identical", (), "The runs have the same tokens and the same numbers.")
+    gap = length_gap(a, b)
+    if shared is None and distance == 0 and measure(a, b).is_zero:
+        return same_bits_verdict(gap)
 
     is_prompt = shared is not None and shared < max(len(run.prompt) for run in runs)
     meant = _same_text(model, a, b) if is_prompt else None
@@ -56,10 +58,23 @@ def pair_verdict(
             summary = f"The {name} run cannot be settled. {side.summary}"
             return replace(found, summary=summary, next_step=side.next_step)
     if shared is None and distance is None and not any(side.error for side in sides):
+        if gap:
+            return replace(found, verdict="expected", summary=f"The tokens agree. {gap}")
         return replace(found, verdict="identical", summary="The runs have the same tokens.")
     causes = _causes(runs, sides, distance)
     summary = "Both runs are right, up to their rounding."
     return replace(found, verdict="expected", causes=causes, summary=summary)
+
+
+def same_bits_verdict(gap: str | None) -> PairDiagnosis:
+    if gap is None:
+        return PairDiagnosis("identical", (), "The runs have the same tokens and the same bits.")
+    return PairDiagnosis(
+        "expected",
+        (),
+        f"Every bit is the same as far as both runs go, but they are not identical. {gap}",
+        next_step="Give both the same length (-n), and save a row for each step.",
+    )
 
 
 def _causes(
@@ -86,7 +101,7 @@ def _distance(a: Run, b: Run, shared: int) -> float | None:
     )
     variances = []
     for i, j in zip(rows_a[positions < shared], rows_b[positions < shared], strict=True):
-        (ids_a, x), (ids_b, y) = _row(a, i), _row(b, j)
+        (ids_a, x), (ids_b, y) = scores_of(a, i), scores_of(b, j)
         if a.logits is None or b.logits is None:
             _, in_a, in_b = np.intersect1d(ids_a, ids_b, return_indices=True)
             x, y = x[in_a], y[in_b]
@@ -97,17 +112,8 @@ def _distance(a: Run, b: Run, shared: int) -> float | None:
 
 
 def _spread(run: Run) -> float:
-    values = _row(run, 0)[1]
+    values = scores_of(run, 0)[1]
     return float(values[values > FORBIDDEN].std())
-
-
-def _row(run: Run, index: int) -> tuple[Integers, Floats]:
-    if run.logits is not None:
-        return np.arange(run.logits.shape[1]), run.logits[index]
-    assert run.top_ids is not None
-    assert run.top_logprobs is not None
-    known = run.top_ids[index] >= 0
-    return run.top_ids[index][known], run.top_logprobs[index][known]
 
 
 def _same_text(model: Emulator, a: Run, b: Run) -> IntendedPrompt | None:

@@ -10,7 +10,7 @@ from qdiff.diagnosis.catalogue.roundings import KnownRounding
 from qdiff.diagnosis.emulation.emulator import Call, Emulator
 from qdiff.diagnosis.statistics.effects import EffectsCache
 from qdiff.runs import Run
-from qdiff.text.readings import IntendedPrompt
+from qdiff.text.intended import IntendedPrompt
 
 
 @dataclass(frozen=True, eq=False)

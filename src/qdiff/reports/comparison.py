@@ -47,6 +47,7 @@ def _pair(pair: Pair) -> dict[str, Any]:
     return {
         "a": pair.a,
         "b": pair.b,
+        "identical": pair.identical,
         "fork": pair.fork,
         "candidates": [asdict(candidate) for candidate in pair.candidates],
         **asdict(pair.distance),

@@ -1,16 +1,19 @@
 """Named arrays and notes, in safetensors or `.npz`. Nothing here unpickles."""
 
-import mmap
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from qdiff.arrays import Array
 from qdiff.errors import QdiffError
 from qdiff.files.safetensors import read_safetensors
+from qdiff.runs.rows import BLOCK_BYTES, IN_MEMORY_BYTES, RowStore, blocks
 from qdiff.storage import replacing
 
 Contents = tuple[dict[str, Array], dict[str, str]]
@@ -55,7 +58,12 @@ def _read_npz(path: Path) -> Contents:
                 raise QdiffError(f"{path} is torch.save's pickle, which qdiff never loads. {_CURE}")
             for member in archive.namelist():
                 with archive.open(member) as stream:
-                    value = np.lib.format.read_array(stream, allow_pickle=False)
+                    is_long = archive.getinfo(member).file_size > IN_MEMORY_BYTES
+                    value = (
+                        _read_long(stream)
+                        if is_long
+                        else npy.read_array(stream, allow_pickle=False)
+                    )
                 name = member.removesuffix(".npy")
                 if value.dtype.kind == "U" and value.size == 1:
                     notes[name] = value.item()
@@ -71,6 +79,19 @@ def _read_npz(path: Path) -> Contents:
     return arrays, notes
 
 
+def _read_long(stream: IO[bytes]) -> Array:
+    """An archive's member cannot be mapped where it lies, so it is copied to a scratch file."""
+    version = npy.read_magic(stream)
+    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, by_columns, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise ValueError("it needs allow_pickle")
+    store = RowStore()
+    while data := stream.read(BLOCK_BYTES):
+        store.append(np.frombuffer(data, np.uint8))
+    return store.finish(dtype, *shape[::-1]).T if by_columns else store.finish(dtype, *shape)
+
+
 def _read_safetensors(path: Path) -> Contents:
     stored, notes = read_safetensors(path, "Save it again.")
     # An unknown type becomes one that no field takes, so that only an array in use is refused.
@@ -83,27 +104,41 @@ def _read_safetensors(path: Path) -> Contents:
     return arrays, notes
 
 
-def release(array: Array) -> None:
-    """Drop the pages of the file that `array` maps, if it does. They come back when next read."""
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap):
-        owner.obj.madvise(mmap.MADV_DONTNEED)
-
-
 def write_container(path: Path, arrays: Mapping[str, Array], notes: Mapping[str, str]) -> None:
-    """Write `.npz` if the name says so, else safetensors."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
+    """Write `.npz` if the name says so, else safetensors.
 
+    NumPy's and the `safetensors` package's writers would bring a long run into memory whole.
+    """
+    write = _write_npz if path.suffix.lower() == ".npz" else _write_safetensors
     with replacing(path) as scratch, scratch.open("wb") as stream:
-        if path.suffix.lower() == ".npz":
-            np.savez(stream, **arrays, **notes)  # type: ignore[arg-type]
-            return
-        mode = scratch.stat().st_mode
-        try:
-            save_file({n: np.asarray(x, order="C") for n, x in arrays.items()}, scratch, {**notes})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        scratch.chmod(mode)  # The package makes its files private, and runs are for sharing.
+        write(stream, {name: np.asarray(array) for name, array in arrays.items()}, notes)
+
+
+def _write_npz(stream: IO[bytes], arrays: Mapping[str, Array], notes: Mapping[str, str]) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, array in {**arrays, **{n: np.array(note) for n, note in notes.items()}}.items():
+            header = npy.header_data_from_array_1_0(array) | {"fortran_order": False}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, header)
+                member.writelines(block.tobytes() for block in blocks(array))
+
+
+def _write_safetensors(
+    stream: IO[bytes], arrays: Mapping[str, Array], notes: Mapping[str, str]
+) -> None:
+    names = {dtype: name for name, dtype in _TYPES.items()}
+    # With the widest type first, every array starts at a multiple of its own item's size.
+    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
+    header: dict[str, object] = {"__metadata__": dict(notes)}
+    end = 0
+    for name, array in ordered:
+        if (dtype := array.dtype.newbyteorder("<")) not in names:
+            raise QdiffError(f"cannot store {name} as {array.dtype}. Give floats or integers.")
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": names[dtype], "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    text += b" " * (-len(text) % 8)
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for _, array in ordered:
+        little = array.dtype.newbyteorder("<")
+        stream.writelines(block.astype(little, copy=False).tobytes() for block in blocks(array))

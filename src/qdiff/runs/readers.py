@@ -11,8 +11,8 @@ from qdiff.files.model_file import ModelFile
 from qdiff.runs.replies import parse_chunks, read_reply
 from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt, read_text
-from qdiff.text.readings import IntendedPrompt
 
 DEBUG_ENDINGS = ("-tokens.bin", "-prompt.txt", ".bin", ".txt")
 
@@ -25,10 +25,8 @@ def read_foreign(
             start = stream.read(64)
         if start.startswith(b"GGUF"):
             return _llama_results(path, start)
-        for ending in DEBUG_ENDINGS:
-            tokens = path.with_name(path.name.removesuffix(ending) + "-tokens.bin")
-            if path.name.endswith(ending) and tokens.exists():
-                return _llama_debug(tokens)
+        if written := debug_files(path):
+            return _llama_debug(written[0])
     except OSError as error:
         raise QdiffError(
             f"cannot read {error.filename}: {error.strerror}. Check the path."
@@ -46,6 +44,15 @@ def read_foreign(
         f"{path} is not a run file. Give safetensors or .npz with tokens and logits, the output of "
         "llama-results or llama-debug, or a server's response."
     )
+
+
+def debug_files(path: Path) -> list[Path]:
+    """The four files of llama-debug, its tokens first, if `path` is one of them."""
+    for ending in DEBUG_ENDINGS:
+        stem = path.name.removesuffix(ending)
+        if stem != path.name and path.with_name(stem + DEBUG_ENDINGS[0]).exists():
+            return [path.with_name(stem + each) for each in DEBUG_ENDINGS]
+    return []
 
 
 def _llama_results(path: Path, start: bytes) -> Run:

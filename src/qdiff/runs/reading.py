@@ -19,9 +19,10 @@ from qdiff.numerics.setup import Setup
 from qdiff.runs import shapes
 from qdiff.runs.containers import read_container
 from qdiff.runs.run import ARRAYS, LOGPROB_SLACK, NOTES, NUMBERS, VERSION, Run
+from qdiff.runs.sizes import vocabulary_and_context, why_not_runnable
 from qdiff.sources import open_model
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt
-from qdiff.text.readings import IntendedPrompt
 
 TAP = re.compile(r"embed|output_norm|blk\.\d+\.\w+", re.ASCII)
 
@@ -115,8 +116,7 @@ def check_run(run: Run, file: ModelFile) -> None:
     """Raise unless the run's hash, ids and widths are those of `file`."""
     if mismatch := model_mismatch(run, file):
         raise QdiffError(mismatch)
-    architecture = read_architecture(file)
-    size, cure = architecture.vocabulary, "Give the model that made the run."
+    size, cure = vocabulary_and_context(file)[0], "Give the model that made the run."
 
     if run.logits is not None:
         if run.logits.shape[1] != size:
@@ -133,8 +133,8 @@ def check_run(run: Run, file: ModelFile) -> None:
                 f"{run.name} has the token id {token}, and those of {file.path.name} go from 0 "
                 f"to {size - 1}. {cure}"
             )
-    if run.taps:
-        nodes = ForwardPass(file, architecture, Setup.parse("f32"), 1, 1).build().named
+    if run.taps and not why_not_runnable(file):
+        nodes = ForwardPass(file, read_architecture(file), Setup.parse("f32"), 1, 1).build().named
         for name, tap in run.taps.items():
             if name not in nodes:
                 raise QdiffError(

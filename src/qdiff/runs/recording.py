@@ -10,12 +10,13 @@ from qdiff.engine.generation import Step
 from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
-from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact
 from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.sampling import Sampling
+from qdiff.runs.rows import RowStore, gathered
 from qdiff.runs.run import Run
+from qdiff.runs.sizes import vocabulary_and_context
 from qdiff.text.prompt import Prompt, build_prompt
 from qdiff.text.tokenizer import Tokenizer
 from qdiff.version import __version__
@@ -27,8 +28,8 @@ def as_prompt(
     source: PromptLike, file: ModelFile, tokenizer: Tokenizer, context: int | None = None
 ) -> Prompt:
     """Text goes through the chat template, ids stay as they are, and a run gives its own."""
-    architecture = read_architecture(file)
-    limits = architecture.vocabulary, context or architecture.context
+    vocabulary, trained_context = vocabulary_and_context(file)
+    limits = vocabulary, context or trained_context
     if isinstance(source, str):
         source = build_prompt(file, tokenizer, text=source)
     if isinstance(source, Prompt):
@@ -62,7 +63,7 @@ def record(
     else:
         steps = model.stream(given.ids, max_tokens, sampling=sampling, ignore_eos=ignore_eos)
 
-    generated, texts, hashes, rows = [], [], [], bytearray()
+    generated, texts, hashes, rows = [], [], [], RowStore()
     for step in steps:
         if on_step:
             on_step(step)
@@ -70,7 +71,7 @@ def record(
         texts.append(step.text)
         hashes.append(step_hash(step.logits))
         if logits:
-            rows += step.logits.tobytes()  # Grows in place, where stacking would hold rows twice.
+            rows.append(step.logits)
 
     spelled = given.text and model.tokenizer.encode(given.text) == list(given.ids)
     setup = str(model.setup)
@@ -78,7 +79,7 @@ def record(
         setup = setup.replace(model.setup.numerics.name, f"exact:{exact.VERSION}")
     return Run(
         np.array([*given.ids, *generated[:-1]]),
-        np.frombuffer(rows, np.float32).reshape(len(generated), -1) if logits else None,
+        rows.finish(np.float32, len(generated), -1) if logits else None,
         prompt_length=len(given.ids),
         batch_sizes=prompt.batch_sizes if isinstance(prompt, Run) else None,
         next_token=generated[-1],
@@ -118,7 +119,7 @@ def replay(model: Model, run: Run, positions: Integers | None = None) -> Floats:
     """
     positions = _wanted(run, positions)
     rows = replay_stream(model, run, positions)
-    return np.fromiter(rows, np.dtype((np.float32, (model.vocabulary_size,))), len(positions))
+    return gathered(rows, np.float32, len(positions), model.vocabulary_size)
 
 
 def replay_stream(model: Model, run: Run, positions: Integers | None = None) -> Iterator[Floats]:

@@ -9,8 +9,9 @@ from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.replies import Reply, TokenLogprob
 from qdiff.runs.run import Run
+from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt, build_prompt
-from qdiff.text.readings import IntendedPrompt, other_readings
+from qdiff.text.readings import other_readings
 from qdiff.text.tokenizer import Tokenizer
 
 LOST = "\ufffd".encode()  # What JSON leaves of a token that is part of a character.

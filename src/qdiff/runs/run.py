@@ -15,12 +15,21 @@ from qdiff.errors import QdiffError
 from qdiff.numerics.sampling import Sampling
 from qdiff.runs import shapes
 from qdiff.runs.containers import write_container
+from qdiff.runs.rows import row_of
 
 VERSION = 1
 ARRAYS = ("tokens", "logits", "top_ids", "top_logprobs", "positions", "batch_sizes")
 NUMBERS = ("prompt_length", "next_token")
 NOTES = ("prompt_text", "text", "engine", "model_sha256", "setup", "digest", "machine")
 LOGPROB_SLACK = 0.05  # How far from 1 a row's probabilities may sum. BF16 needs most of it.
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """A server read only a part of the prompt, and so answered another question."""
+
+    words: str
+    cure: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +63,10 @@ class Run:
     digest: str | None = None
     machine: str | None = None
     path: Path | None = None  # The file that it was read from.
+    # What reading it had to assume or leave out, in sentences. These are not saved.
+    remarks: tuple[str, ...] = ()
+    truncation: Truncation | None = None
+    transcribed: bool = False  # The tokens after the prompt were inferred from `text`.
 
     def __post_init__(self) -> None:
         def settle(name: str, value: object) -> None:
@@ -74,6 +87,12 @@ class Run:
     @property
     def name(self) -> str:
         return str(self.path or self.setup or self.engine or "the run")
+
+    @property
+    def is_text(self) -> bool:
+        """Whether all that is known of the output is its text."""
+        has_more = self.generated or self.taps or self._row_count
+        return self.transcribed or (bool(self.text) and not has_more)
 
     @cached_property
     def row_positions(self) -> Integers:
@@ -106,7 +125,8 @@ class Run:
         if self.logits is None:
             return self.top_logprobs is not None
         with np.errstate(all="ignore"):
-            return all(abs(np.exp(row).sum() - 1) < LOGPROB_SLACK for row in self.logits)
+            rows = (row_of(self.logits, index) for index in range(len(self.logits)))
+            return all(abs(np.exp(row).sum() - 1) < LOGPROB_SLACK for row in rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a run file: `.npz` if the name ends so, else safetensors."""

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from qdiff.arrays import Array, Floats, Integers
 from qdiff.errors import QdiffError
 from qdiff.runs.containers import BFLOAT
+from qdiff.runs.rows import blocks, gathered
 
 
 def integers(name: str, value: ArrayLike, axes: int) -> Integers:
@@ -25,16 +26,23 @@ def number(name: str, value: ArrayLike) -> int:
 def rows(name: str, value: ArrayLike) -> Floats:
     """Float32 [rows, width], or float64 if that is what was given."""
     array = np.asarray(value)
-    if array.dtype.kind == "V" and array.dtype.itemsize == BFLOAT.itemsize:
-        array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if array.dtype.kind != "f":
+    is_bfloat = array.dtype.kind == "V" and array.dtype.itemsize == BFLOAT.itemsize
+    if array.dtype.kind != "f" and not is_bfloat:
         raise QdiffError(
             f"{name} holds {array.dtype.name} values. Save it as F64, F32, F16 or BF16."
         )
     if not array.size:
         raise QdiffError(f"{name} is empty. Save at least one row, or leave it out.")
     held = np.float64 if array.dtype.itemsize > 4 else np.float32
-    return _with_axes(name, array, 2).astype(held, copy=False)
+    array = _with_axes(name, array, 2)
+    if array.dtype == held:
+        return array
+    parts = map(_from_bfloat, blocks(array)) if is_bfloat else blocks(array)
+    return gathered(parts, held, *array.shape)
+
+
+def _from_bfloat(block: Array) -> Floats:
+    return (block.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def _with_axes(name: str, array: Array, axes: int) -> Array:

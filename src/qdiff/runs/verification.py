@@ -3,19 +3,25 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
-from qdiff.engine.model import Model, load
+import numpy as np
+
+from qdiff.arrays import Integers
+from qdiff.engine.model import GREEDY, Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact
 from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
-from qdiff.runs.containers import release
+from qdiff.runs.excerpts import misalignment
 from qdiff.runs.reading import UnknownVersion, check_run, load_run, model_mismatch
-from qdiff.runs.recording import replay_stream, step_positions
+from qdiff.runs.recording import replay, replay_stream, step_positions
+from qdiff.runs.rows import row_of
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 
@@ -30,6 +36,10 @@ class Verification:
     steps: int = 0  # The rows of logits that matched.
     digest: str | None = None  # As computed here, if all matched.
     machine: str | None = None  # The one that made the run.
+    # Whether the model chooses every token after the prompt, under the recorded sampling or else
+    # greedily. False for tokens that were given to it.
+    chosen: bool = False
+    finished: bool = False  # Whether the last token ends the text. False for a cut-off answer.
 
     @property
     def verified(self) -> bool:
@@ -42,9 +52,13 @@ def verify(
     *,
     device: str = "cpu",
     threads: int | None = None,
+    allow_followed: bool = False,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check a receipt, or a run with logits, that was made under `exact` on any machine."""
+    """Check a receipt, or a run with logits, that was made under `exact` on any machine.
+
+    A receipt also claims that the model chose its tokens, unless `allow_followed`.
+    """
     file = open_model(model)
     try:
         run = run if isinstance(run, Run) else load_run(run)
@@ -62,7 +76,7 @@ def verify(
     except QdiffError as error:
         return Verification(str(error), "token" if run.model_sha256 else "model")
     loaded = load(file, setup, threads=threads, context=len(run.tokens))
-    return replace(_recompute(run, loaded, progress), machine=run.machine)
+    return replace(_recompute(run, loaded, allow_followed, progress), machine=run.machine)
 
 
 def _setup(run: Run, device: str) -> Setup:
@@ -82,57 +96,92 @@ def _setup(run: Run, device: str) -> Setup:
     return Setup.parse(f"{written}@{device}")
 
 
-def _recompute(run: Run, model: Model, progress: Progress | None) -> Verification:
-    positions = step_positions(run) if run.step_hashes else run.row_positions
-    if run.step_hashes and len({len(run.step_hashes), len(positions), len(run.generated)}) > 1:
+def _recompute(
+    run: Run, model: Model, allow_followed: bool, progress: Progress | None
+) -> Verification:
+    steps = step_positions(run)
+    if run.step_hashes and len({len(run.step_hashes), len(steps), len(run.generated)}) > 1:
         summary = (
             f"It has {len(run.step_hashes)} step hashes for {len(run.generated)} generated "
             "tokens: a token was added or removed."
         )
         return Verification(summary, "token")
 
-    tokens, start, hashes = [*run.prompt, *run.generated], len(run.prompt), list[bytes]()
-    rows = replay_stream(model, run, positions)
-    for position, row, claims in zip(positions.tolist(), rows, _claims(run), strict=True):
-        if claims != {step_hash(row)}:
-            return _logits_differ(run, model, position, len(hashes))
-        hashes.append(step_hash(row))
-        if run.sampling and not run.followed and start <= position + 1 < len(tokens):
-            chosen, held = run.sampling.choose(row, position + 1), tokens[position + 1]
-            if chosen != held:
-                summary = (
-                    f"The token at position {position + 1} (generated token "
-                    f"{position + 2 - start}) is {_name(held, model)}, and the model chooses "
-                    f"{_name(chosen, model)} there."
-                )
-                return Verification(summary, "token", position + 1, len(hashes))
+    # A few rows of logits beside its hashes do not make a receipt any less of one.
+    is_receipt = run.logits is None or (
+        run.step_hashes and not np.isin(steps, run.row_positions).all()
+    )
+    must_choose = not allow_followed and (is_receipt or (run.sampling and not run.followed))
+    tokens, start, sampling = [*run.prompt, *run.generated], len(run.prompt), run.sampling or GREEDY
+    positions = np.union1d(steps, run.row_positions)
+    hashes, matched, chosen = list[bytes](), 0, len(tokens) > start
+    rows = zip(
+        positions.tolist(),
+        replay_stream(model, run, positions),
+        _claims(run, positions),
+        strict=True,
+    )
+    for done, (position, row, claims) in enumerate(rows, 1):
+        hashed = step_hash(row)
+        if claims - {hashed}:
+            return _logits_differ(run, model, position, matched)
+        matched += bool(claims)
+        if position + 1 >= start:
+            hashes.append(hashed)
+        if chosen and start <= position + 1 < len(tokens):
+            choice = sampling.choose(row, position + 1)
+            chosen = choice == tokens[position + 1]
+            if must_choose and not chosen:
+                summary = _not_chosen(run, model, position + 1, choice)
+                return Verification(summary, "token", position + 1, matched)
         if progress:
-            progress("Verifying", len(hashes), len(positions))
+            progress("Verifying", done, len(positions))
 
     digest = run_digest(run.prompt, run.generated, hashes) if run.step_hashes else None
     if run.digest not in (None, digest):
         summary = "Its digest is not that of its tokens and logits: one of them was changed."
-        return Verification(summary, "digest", steps=len(hashes))
+        return Verification(summary, "digest", steps=matched)
     if changed := _changed_text(run, model):
         summary = f"The logits match, but its {changed} is not what its tokens spell."
-        return Verification(summary, "text", steps=len(hashes))
-    chose = " The model chooses each of its tokens."
-    if run.followed or not run.sampling:
-        chose = " It does not claim that the model chose its tokens."
-    summary = f"Every bit of the logits is the same, at all {len(hashes):,} steps.{chose}"
-    return Verification(summary, steps=len(hashes), digest=digest)
+        return Verification(summary, "text", steps=matched)
+    finished = len(tokens) > start and tokens[-1] in model.tokenizer.stop_ids
+    summary = f"Every bit of the logits is the same, at all {matched:,} steps."
+    if chosen:
+        summary += f" The model chooses each of its tokens, {_how(sampling)}."
+    elif len(tokens) > start:
+        summary += " Its tokens were given to the model, which would have chosen others."
+    if len(tokens) > start and not finished:
+        summary += " The answer is cut off before the model ended it."
+    return Verification(summary, steps=matched, digest=digest, chosen=chosen, finished=finished)
 
 
-def _claims(run: Run) -> Iterator[set[bytes]]:
-    """What the run says of each step, by its hash and by its logits. They too must agree."""
-    positions = step_positions(run) if run.step_hashes else run.row_positions
+def _claims(run: Run, positions: Integers) -> Iterator[set[bytes]]:
+    """What the run says of each position, by its hash and by its logits. They too must agree."""
+    hashes = dict(enumerate(run.step_hashes, len(run.prompt) - 1))
     rows = {position: row for row, position in enumerate(run.row_positions.tolist())}
-    for step, position in enumerate(positions.tolist()):
-        claims = set(run.step_hashes[step : step + 1])
+    for position in positions.tolist():
+        claims = {hashes[position]} if position in hashes else set()
         if run.logits is not None and position in rows:
-            claims.add(step_hash(run.logits[rows[position]]))
-            release(run.logits)
+            claims.add(step_hash(row_of(run.logits, rows[position])))
         yield claims
+
+
+def _how(sampling: Sampling) -> str:
+    """A high temperature and a well-picked seed can give any short answer, so both are shown."""
+    if not sampling.temperature:
+        return "greedily"
+    return f"at a temperature of {sampling.temperature:g} with the seed {sampling.seed}"
+
+
+def _not_chosen(run: Run, model: Model, position: int, choice: int) -> str:
+    step = position - len(run.prompt)
+    summary = (
+        f"The token at position {position} (generated token {step + 1}) is "
+        f"{_name(run.generated[step], model)}, and the model chooses {_name(choice, model)} there."
+    )
+    if run.followed:
+        summary += " The run was fed its tokens: to check its logits alone, add --allow-followed."
+    return summary
 
 
 def _logits_differ(run: Run, model: Model, position: int, steps: int) -> Verification:
@@ -146,6 +195,8 @@ def _logits_differ(run: Run, model: Model, position: int, steps: int) -> Verific
                     f"run's own text has {_name(meant, model)} there."
                 )
                 return Verification(summary, "token", at)
+    if not run.step_hashes and (mistake := misalignment(run, partial(replay, model, run))):
+        return Verification(mistake[0].upper() + mistake[1:], "logits", position, steps)
     summary = f"The logits after position {position} (step {steps + 1}) are not the model's."
     if run.digest not in (None, run_digest(run.prompt, run.generated, run.step_hashes)):
         summary += (

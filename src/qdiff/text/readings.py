@@ -7,7 +7,8 @@ from difflib import SequenceMatcher
 from qdiff.arrays import shared_length
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.text.prompt import Prompt, build_prompt
+from qdiff.text.intended import IntendedPrompt
+from qdiff.text.prompt import build_prompt
 from qdiff.text.tokenizer import Tokenizer
 
 CAUSE = "tokenization"
@@ -23,27 +24,6 @@ EXCERPT, COMPARED = 40, 1000  # Characters.
 class Remark:
     words: str
     is_bug: bool = False
-
-
-@dataclass(frozen=True)
-class IntendedPrompt:
-    """The prompt that the user meant, and the message inside it if that is known."""
-
-    prompt: Prompt
-    message: str | None = None
-
-    @classmethod
-    def of(
-        cls, prompt: "str | Prompt | IntendedPrompt", file: ModelFile, tokenizer: Tokenizer
-    ) -> "IntendedPrompt":
-        if isinstance(prompt, str):
-            return cls(build_prompt(file, tokenizer, text=prompt), prompt)
-        return prompt if isinstance(prompt, IntendedPrompt) else cls(prompt)
-
-    @classmethod
-    def of_text(cls, text: str, file: ModelFile, tokenizer: Tokenizer) -> "IntendedPrompt":
-        """From all that the engine was to tokenize, after any template."""
-        return cls(build_prompt(file, tokenizer, text=text, raw=True))
 
 
 def check_tokens(

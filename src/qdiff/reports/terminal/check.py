@@ -22,7 +22,7 @@ from qdiff.wording import counted, figure, listed
 FAILURES = {
     "version": "an unknown version",
     "model": "another model",
-    "token": "a token was changed",
+    "token": "a token is not the model's",
     "logits": "the logits differ",
     "digest": "the digest differs",
     "text": "the text was changed",

@@ -1,0 +1,25 @@
+"""What a run must fit in. It can be known even of a model that qdiff cannot run."""
+
+from qdiff.errors import QdiffError
+from qdiff.families.architecture import read_architecture
+from qdiff.files.model_file import ModelFile
+
+
+def why_not_runnable(file: ModelFile) -> str | None:
+    try:
+        read_architecture(file)
+    except QdiffError as error:
+        return str(error)
+    return None
+
+
+def vocabulary_and_context(file: ModelFile) -> tuple[int, int]:
+    try:
+        architecture = read_architecture(file)
+    except QdiffError:
+        embeddings = file.tensors.get("token_embd.weight")
+        context = file.integer(f"{file.text('general.architecture', '')}.context_length", 0)
+        if embeddings is None or context < 1:
+            raise
+        return embeddings.rows, context
+    return architecture.vocabulary, architecture.context
