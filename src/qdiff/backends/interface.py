@@ -105,6 +105,7 @@ def require_kernels(graph: Graph, name: str, has_kernel: Callable[[Graph, Node],
                 f"{name} has no kernel for this {type(node.op).__name__} ({node.name}). {cure}."
             )
     graph.check_shapes()
+    graph.check_formats()
 
 
 def entry_for(table: Mapping[type[Op], Entry], op: Op) -> Entry | None:

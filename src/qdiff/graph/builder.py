@@ -7,6 +7,7 @@ from qdiff.graph.nodes import Graph, Input, Node, result_width
 from qdiff.graph.operation import Op
 from qdiff.graph.products import MatMul, Quantize, Round
 from qdiff.graph.weights import UNCENTRED, WIDE, Weights
+from qdiff.numerics.exact import OWN_INTEGERS
 from qdiff.numerics.rounding import HALF, BlockRounding, Rounding
 from qdiff.numerics.rules import MatMulRule
 from qdiff.numerics.setup import Setup
@@ -20,8 +21,8 @@ def matmul_plan(tensor: Tensor, setup: Setup, tokens: int) -> tuple[Weights, Mat
     elif setup.form == "deq16" and not tensor.format.is_float:
         weights = weights.to(F16)
     rule = setup.numerics.matmul(weights.format, tokens)
-    if setup.is_exact:
-        return weights if weights.format.unpacker else weights.to(WIDE), rule
+    if version := setup.numerics.version:
+        return weights if weights.format.name in OWN_INTEGERS[version] else weights.to(WIDE), rule
     if setup.form == "deq16" and not tensor.format.is_float:
         # A product of half tensors: its input and its result are in half too.
         return weights, MatMulRule(HALF, span=rule.span, result=HALF)
@@ -37,8 +38,8 @@ class Builder:
         self._roundings: dict[tuple[str, Op], Node] = {}
 
     def graph(self, *outputs: Node) -> Graph:
-        names = tuple(node.name for node in outputs)
-        return Graph(tuple(self._nodes.values()), names, self.setup.numerics.arithmetic)
+        names, numerics = tuple(node.name for node in outputs), self.setup.numerics
+        return Graph(tuple(self._nodes.values()), names, numerics.arithmetic, numerics.version)
 
     def input(self, name: str, width: int) -> Node:
         return self._nodes.setdefault(name, Node(name, Input(), (), width))

@@ -11,7 +11,8 @@ from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph.attention import Attention
 from qdiff.graph.operation import Case, KeysAndValues, Op, Recurrent, Seeded, ShapeError, require
-from qdiff.graph.weights import Weights
+from qdiff.graph.weights import WIDE, Weights
+from qdiff.numerics.exact import OWN_INTEGERS
 from qdiff.numerics.rules import Arithmetic
 
 
@@ -49,6 +50,7 @@ class Graph:
     nodes: tuple[Node, ...]  # Each comes after its inputs.
     outputs: tuple[str, ...]
     arithmetic: Arithmetic
+    version: int | None = None  # Of `exact`.
 
     @cached_property
     def named(self) -> dict[str, Node]:
@@ -101,6 +103,14 @@ class Graph:
                 widths = [self.named[name].width for name in node.inputs]
                 result_width(node.name, node.op, widths, node.width)
 
+    def check_formats(self) -> None:
+        """A kernel may read a format as it is only if this version of `exact` says so."""
+        defined = OWN_INTEGERS[self.version] if self.version else None
+        for weights in self.matrices:
+            held = weights.format
+            if defined and not held.is_float and held is not WIDE and held.name not in defined:
+                raise ValueError(f"exact:{self.version} widens {held.name}: {weights.tensor.name}")
+
     def part(self, outputs: Iterable[str], given: Iterable[str] = ()) -> "Graph":
         """The nodes that compute `outputs`, with the values in `given` turned into inputs."""
         outputs, given = tuple(outputs), set(given)
@@ -109,7 +119,7 @@ class Graph:
             if node.name in needed:
                 nodes.append(replace(node, op=Input(), inputs=()) if node.name in given else node)
                 needed.update(nodes[-1].inputs)
-        return Graph(tuple(reversed(nodes)), outputs, self.arithmetic)
+        return replace(self, nodes=tuple(reversed(nodes)), outputs=outputs)
 
 
 def result_width(name: str, op: Op, inputs: list[int], expected: int | None = None) -> int:

@@ -11,7 +11,15 @@ from qdiff.arrays import Array, Floats, Integers
 from qdiff.errors import QdiffError
 from qdiff.files.formats import Groups
 
-VERSION = 1
+# By version, the formats that are multiplied by their own integers. All others are decoded, and
+# rounded as floats are. Which formats have kernels is no part of the definition.
+OWN_INTEGERS = {
+    1: frozenset(
+        {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS"}
+        | {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+    )
+}
+VERSION = max(OWN_INTEGERS)  # What plain `exact` means.
 
 f32 = np.float32
 LIMIT = f32(32639)  # The most that two signed bytes hold: 127 * 256 + 127.

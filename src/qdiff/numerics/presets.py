@@ -127,14 +127,21 @@ def _llamacpp(name: str, summary: str, matmul: Policy) -> Numerics:
 
 
 EXACT = Numerics(
-    "exact", "the same bits on every device", lambda *_: MatMulRule(INT16), arithmetic="exact"
+    "exact",
+    "the same bits on every device",
+    lambda *_: MatMulRule(INT16),
+    arithmetic="exact",
+    version=exact.VERSION,
 )
 
 NUMERICS = {
     numerics.name: numerics
     for numerics in (
         EXACT,
-        replace(EXACT, name=f"exact:{exact.VERSION}", summary="exact, with its version pinned"),
+        *(
+            replace(EXACT, name=f"exact:{n}", summary="exact, with its version pinned", version=n)
+            for n in exact.OWN_INTEGERS
+        ),
         Numerics("reference", "float64: the file's true answer", lambda *_: FLOAT, "float64"),
         Numerics("f32", "float32, with no activation rounding", lambda *_: FLOAT),
         _candle("candle-cpu", "8-bit activations", _candle_cpu(Q8_K)),

@@ -44,3 +44,4 @@ class Numerics:
     # What runs on the wanted rows alone: the head, a row at a time; or everything after the last
     # attention, as a batch of its own.
     narrows: Literal["head", "last-layer"] = "head"
+    version: int | None = None  # Of `exact`.

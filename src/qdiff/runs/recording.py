@@ -11,7 +11,6 @@ from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.numerics import exact
 from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.sampling import Sampling
 from qdiff.runs.rows import RowStore, gathered
@@ -75,8 +74,8 @@ def record(
 
     spelled = given.text and model.tokenizer.encode(given.text) == list(given.ids)
     setup = str(model.setup)
-    if model.setup.is_exact:  # The file must say which `exact` it was, whatever comes later.
-        setup = setup.replace(model.setup.numerics.name, f"exact:{exact.VERSION}")
+    if version := model.setup.numerics.version:  # Plain `exact` will come to mean a later one.
+        setup = setup.replace(model.setup.numerics.name, f"exact:{version}")
     return Run(
         np.array([*given.ids, *generated[:-1]]),
         rows.finish(np.float32, len(generated), -1) if logits else None,
