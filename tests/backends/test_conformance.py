@@ -168,7 +168,7 @@ def is_gap(backend, name):
 @pytest.mark.parametrize("name", CASES)
 def test_each_operation_has_the_definitions_bits(backend, name):
     if is_gap(backend, name):
-        with pytest.raises(QdiffError, match=f"no kernel for this {name.partition('-')[0]}"):
+        with pytest.raises(QdiffError, match="has no kernel for this"):
             run_case(backend, name, "flat")
         return
     for data in DATA:

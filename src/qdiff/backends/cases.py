@@ -13,7 +13,7 @@ def operations(base: type[Op] = Op) -> Iterator[type[Op]]:
     """Every kind of operation in `qdiff.graph`. The classes that only group others are left out."""
     for kind in base.__subclasses__():
         if kind.__module__.startswith(ops.__name__):
-            if kind not in (ops.Pointwise, ops.RowOp):
+            if kind not in (ops.Pointwise, ops.RowOp, ops.Recurrence):
                 yield kind
             yield from operations(kind)
 

@@ -18,7 +18,7 @@ from qdiff.numerics.rounding import Blocks, to_half
 
 KEPT_BYTES = 768 << 20  # Decoded weights kept between steps. The rest is decoded at each use.
 
-KINDS = ops.Quantize, ops.Round, ops.MatMul, ops.Attention, ops.Last
+KINDS = ops.Quantize, ops.Round, ops.MatMul, ops.ExpertMatMul, ops.Attention, ops.Last
 
 
 class ArrayBlocks:
@@ -48,7 +48,8 @@ class NumpyBackend:
         self._room = KEPT_BYTES
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
-        return isinstance(node.op, ops.Pointwise | ops.RowOp) or type(node.op) in KINDS
+        defines_itself = isinstance(node.op, ops.Pointwise | ops.RowOp | ops.Recurrence)
+        return defines_itself or type(node.op) in KINDS
 
     def compile(self, graph: Graph) -> "NumpyProgram":
         require_kernels(graph, "NumPy", self.has_kernel)
@@ -59,13 +60,13 @@ class NumpyBackend:
         sizes = graph.page_bytes, graph.state_bytes
         return Pool(*(ArrayBlocks(2 * sum(parts.values())) for parts in sizes))
 
-    def float_slabs(self, op: ops.MatMul) -> Iterator[Floats]:
+    def float_slabs(self, op: ops.MatMul, keeps: bool) -> Iterator[Floats]:
         weights, key = op.weights, (op.weights, op.weight_rounding)
         slabs = (
             float_weights(rows, weights.format, op.weight_rounding) for _, rows in weights.slabs()
         )
         size = 4 * weights.rows * weights.columns
-        if key not in self._kept and size <= self._room:
+        if keeps and key not in self._kept and size <= self._room:
             self._kept[key], self._room = list(slabs), self._room - size
         return iter(self._kept.get(key, slabs))
 
@@ -110,6 +111,11 @@ class NumpyProgram:
                 return op.rounding.floats(x)
             case ops.MatMul():
                 return self.matmul(op, x)
+            case ops.ExpertMatMul():
+                return self.expert_matmul(op, x, *others)
+            case ops.Recurrence():
+                parts = zip(segments, *(_split(y, segments) for y in (x, *others)), strict=True)
+                return np.vstack([self.recurrence(op, *part) for part in parts])
             case ops.Attention():
                 parts = zip(segments, *(_split(y, segments) for y in (x, *others)), strict=True)
                 return np.vstack([self.attention(op, *part) for part in parts])
@@ -118,15 +124,35 @@ class NumpyProgram:
                 return np.vstack([rows[len(rows) - segment.wanted :] for segment, rows in parts])
         raise TypeError(f"{node.name} cannot be evaluated")
 
-    def matmul(self, op: ops.MatMul, x: Floats | Blocks) -> Floats:
+    def matmul(self, op: ops.MatMul, x: Floats | Blocks, keeps: bool = True) -> Floats:
         if isinstance(x, Blocks):
             slabs = (integer_parts(rows, op.weights.format) for _, rows in op.weights.slabs())
             y = np.hstack([self.integer_product(x, parts) for parts in slabs])
         else:
-            y = np.hstack([float_product(op, x, slab) for slab in self.backend.float_slabs(op)])
+            floats = self.backend.float_slabs(op, keeps)
+            y = np.hstack([float_product(op, x, slab) for slab in floats])
         if op.bias is None:
             return y
         return y + (exact.flush(op.bias.floats()) if self.is_exact else op.bias.floats())
+
+    def expert_matmul(self, op: ops.ExpertMatMul, x: Floats, routes: Floats) -> Floats:
+        ids = np.clip(routes[:, : routes.shape[1] // 2].astype(np.int64), 0, op.experts - 1)
+        rows = np.broadcast_to(x.reshape(len(x), -1, op.columns), (*ids.shape, op.columns))
+        y = np.empty((*ids.shape, op.rows), self.dtype)
+        for expert in np.unique(ids).tolist():
+            own: Floats | Blocks = rows[ids == expert]
+            if isinstance(op.rounding, ops.Quantize):
+                own = op.rounding.rounding.blocks(rows[ids == expert])
+            elif op.rounding:
+                own = op.rounding.rounding.floats(rows[ids == expert])
+            y[ids == expert] = self.matmul(op.expert(expert), own, keeps=False)
+        return y.reshape(len(x), -1)
+
+    def recurrence(self, op: ops.Recurrence, segment: Segment, *inputs: Floats) -> Floats:
+        states = segment.cache.pool.states.blocks[segment.cache.state]
+        if segment.start == 0:
+            states[op.index] = np.zeros(op.state.floats, self.dtype)
+        return (op.exact if self.is_exact else op.ideal)(states[op.index], *inputs)
 
     def integer_product(self, x: Blocks, parts: tuple[Any, ...]) -> Floats:
         if self.is_exact:
@@ -147,17 +173,22 @@ class NumpyProgram:
         k, v = _stored(segment, (op.layer, "keys"), k), _stored(segment, (op.layer, "values"), v)
 
         visible = attention_mask(op, segment.start, len(q))
-        heads = []
-        for head in range(op.heads):
+        sinks = op.sinks.floats() if op.sinks else np.full(op.heads, -np.inf, np.float32)
+        heads, cap = [], op.capping
+        for head, sink in enumerate(sinks):
             shared = head // (op.heads // op.kv_heads)
             queries, keys, values = q[:, head], k[:, shared], v[:, shared]
             if self.is_exact:
                 rounded = exact.round_heads(keys), exact.round_blocks(values)
-                heads.append(exact.attention(queries, *rounded, visible, op.scale))
+                start = tuple(exact.sink_states(sink)) if op.sinks else (-np.inf, 0.0)
+                heads.append(exact.attention(queries, *rounded, visible, op.scale, start, cap))
             else:
-                scores = np.where(visible, queries @ keys.T * op.scale, -np.inf)
-                odds = np.exp(scores - scores.max(-1, keepdims=True))
-                heads.append(odds / odds.sum(-1, keepdims=True) @ values)
+                scores = queries @ keys.T * op.scale
+                scores = op.cap * np.tanh(scores / op.cap) if op.cap else scores
+                scores = np.where(visible, scores, -np.inf)
+                peak = np.maximum(scores.max(-1, keepdims=True), sink)
+                odds = np.exp(scores - peak)
+                heads.append(odds / (odds.sum(-1, keepdims=True) + np.exp(sink - peak)) @ values)
         return np.hstack(heads)
 
 

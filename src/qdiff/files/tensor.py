@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qdiff.arrays import Array, Bytes, Floats
+from qdiff.arrays import Array, Bytes, Floats, Integers
 from qdiff.files.formats import F32, Format
 
 SLAB_WEIGHTS = 1 << 20
@@ -45,8 +45,42 @@ class Tensor:
 
         A run holds about `weights` weights, in a multiple of 256 rows.
         """
-        step = max(1, weights // self.columns // 256) * 256
+        step = _slab_rows(weights, self.columns)
         for first in range(0, self.rows, step):
             slab = self.data[first : first + step]
             yield first, slab
             self.release(slab)
+
+    def take(self, name: str, rows: range | Integers) -> "Tensor":
+        """Some of a matrix's rows, such as one part of a fused matrix. Nothing is copied."""
+        shape = len(rows), self.columns
+        if isinstance(rows, range) and rows.step == 1:
+            return Tensor(name, self.format, shape, self.data[rows.start : rows.stop], self.release)
+        return _PickedRows(name, self, np.asarray(rows))
+
+
+class _PickedRows(Tensor):
+    """Rows that lie apart. They are gathered a slab at a time, so that a load holds them once."""
+
+    def __init__(self, name: str, source: Tensor, picked: Integers) -> None:
+        shape = len(picked), source.columns
+        self.__dict__.update(name=name, format=source.format, shape=shape, release=source.release)
+        self._source, self._picked = source, picked
+
+    @property
+    def data(self) -> Bytes:  # type: ignore[override]
+        return self._source.data[self._picked]
+
+    def take(self, name: str, rows: range | Integers) -> Tensor:
+        return _PickedRows(name, self._source, self._picked[rows])
+
+    def slabs(self, weights: int = SLAB_WEIGHTS) -> Iterator[tuple[int, Bytes]]:
+        data, step = self._source.data, _slab_rows(weights, self.columns)
+        for first in range(0, self.rows, step):
+            picked = self._picked[first : first + step]
+            yield first, data[picked]
+            self._source.release(data[picked.min() : picked.max() + 1])
+
+
+def _slab_rows(weights: int, columns: int) -> int:
+    return max(1, weights // columns // 256) * 256

@@ -1,6 +1,21 @@
 """The forward pass as data: a list of named operations, which a back end executes."""
 
 from qdiff.graph.attention import Attention as Attention
+from qdiff.graph.experts import Combine as Combine
+from qdiff.graph.experts import ExpertMatMul as ExpertMatMul
+from qdiff.graph.experts import Route as Route
+from qdiff.graph.functions import AddScaled as AddScaled
+from qdiff.graph.functions import ClampedGate as ClampedGate
+from qdiff.graph.functions import Decay as Decay
+from qdiff.graph.functions import Multiply as Multiply
+from qdiff.graph.functions import Scale as Scale
+from qdiff.graph.functions import Shift as Shift
+from qdiff.graph.functions import Sigmoid as Sigmoid
+from qdiff.graph.functions import SigmoidGate as SigmoidGate
+from qdiff.graph.functions import SoftCap as SoftCap
+from qdiff.graph.functions import Softplus as Softplus
+from qdiff.graph.functions import SquaredRelu as SquaredRelu
+from qdiff.graph.functions import Weigh as Weigh
 from qdiff.graph.nodes import Graph as Graph
 from qdiff.graph.nodes import Input as Input
 from qdiff.graph.nodes import Last as Last
@@ -17,6 +32,9 @@ from qdiff.graph.pointwise import Pointwise as Pointwise
 from qdiff.graph.products import MatMul as MatMul
 from qdiff.graph.products import Quantize as Quantize
 from qdiff.graph.products import Round as Round
+from qdiff.graph.recurrence import Convolve as Convolve
+from qdiff.graph.recurrence import Recurrence as Recurrence
+from qdiff.graph.recurrence import Scan as Scan
 from qdiff.graph.rows import Gather as Gather
 from qdiff.graph.rows import Norm as Norm
 from qdiff.graph.rows import Pairing as Pairing

@@ -13,7 +13,7 @@ from qdiff.graph.operation import Case, Op, Seeded, require, whole_blocks
 from qdiff.numerics import exact
 
 Pairing = Literal["neighbours", "halves"]
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 576
 
 
 @dataclass(frozen=True)
@@ -64,24 +64,39 @@ class Rope(RowOp):
 
     head_size: int
     pairing: Pairing
+    unrotated: int = 0  # So many values at each head's end are only copied. They have no angles.
+
+    @property
+    def rotated(self) -> int:
+        return self.head_size - self.unrotated
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.unrotated and self.head_size <= 256
 
     def width(self, *inputs: int) -> int:
         heads, angles = inputs
         whole_blocks(self.head_size)
         require(self.head_size <= MAX_HEAD_SIZE, f"a head holds at most {MAX_HEAD_SIZE} values")
-        require(heads % self.head_size == 0 and angles == self.head_size, "it takes whole heads")
+        require(heads % self.head_size == 0 and angles == self.rotated, "it takes whole heads")
+        require(0 < angles <= self.head_size and angles % 2 == 0, "it rotates whole pairs")
         return heads
 
     def ideal(self, x: Floats, /, *others: Floats) -> Floats:
-        half = self.head_size // 2
+        half, heads = self.rotated // 2, x.reshape(len(x), -1, self.head_size)
         cos, sin = others[0][:, None, :half], others[0][:, None, half:]
         shape, axis = ((half, 2), -1) if self.pairing == "neighbours" else ((2, half), -2)
-        a, b = np.moveaxis(x.reshape(len(x), -1, *shape), axis, 0)
-        return np.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(x.shape)
+        a, b = np.moveaxis(heads[..., : self.rotated].reshape(len(x), -1, *shape), axis, 0)
+        turned = np.stack([a * cos - b * sin, a * sin + b * cos], axis)
+        parts = turned.reshape(len(x), -1, self.rotated), heads[..., self.rotated :]
+        return np.concatenate(parts, -1).reshape(x.shape)
 
     @classmethod
     def cases(cls, seeded: Seeded) -> Iterator[Case]:
-        return (Case(cls(96, pairing), (576, 96)) for pairing in get_args(Pairing))
+        yield from (Case(cls(96, pairing), (576, 96)) for pairing in get_args(Pairing))
+        yield Case(cls(256, "halves", 192), (512, 64))
+        yield from (Case(cls(96, pairing, 22), (288, 74)) for pairing in get_args(Pairing))
+        yield Case(cls(512, "halves"), (1024, 512))
 
 
 @dataclass(frozen=True)

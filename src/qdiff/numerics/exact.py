@@ -5,6 +5,8 @@ nearest even, never fused or reordered. Sums of integers are exact, so they may 
 The pointwise functions are in activations.py.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from qdiff.arrays import Array, Floats, Integers
@@ -146,22 +148,35 @@ def _attend_tile(
     return peak, mass, _dots(codes, values.T), scale
 
 
+def sink_states(sinks: Floats) -> Floats:
+    """For each head, the peak and the mass of a tile that has only its sink: [heads, 2]."""
+    scores = flush(sinks) * LOG2_E
+    if not np.isfinite(scores).all():
+        raise QdiffError(NOT_FINITE)
+    return np.stack([np.ceil(scores), exp2(scores - np.ceil(scores))], -1)
+
+
 def attention(
     queries: Floats,
     keys: tuple[Integers, Floats],
     values: tuple[Integers, Floats],
     visible: Array,
     scale: float,
+    start: tuple[float, float] = (-np.inf, 0.0),
+    cap: Callable[[Floats], Floats] = lambda scores: scores,
 ) -> Floats:
-    """One head. `keys` and `values` are rounded and start at position 0; `visible` is the mask."""
+    """One head. `keys` and `values` are rounded and start at position 0; `visible` is the mask.
+
+    `start` is the peak and the mass before any tile: see `sink_states`.
+    """
     codes, scales = round_heads(queries)
     scales = scales * (f32(scale) * LOG2_E)
-    peak = np.full(len(queries), -np.inf, f32)
-    mass, mix = np.zeros_like(peak), np.zeros(queries.shape, f32)
+    peak, mass = (np.full(len(queries), value, f32) for value in start)
+    mix = np.zeros(queries.shape, f32)
     for first in range(0, visible.shape[1], TILE):
         tile = slice(first, first + TILE)
         who = visible[:, tile].any(1)
-        scores = _dots(codes[who], keys[0][tile]) * (scales[who, None] * keys[1][tile])
+        scores = cap(_dots(codes[who], keys[0][tile]) * (scales[who, None] * keys[1][tile]))
         tile_peak, tile_mass, tile_mix, mix_scale = _attend_tile(
             scores, visible[who, tile], values[0][tile], values[1][tile]
         )

@@ -40,6 +40,8 @@ class CpuBackend:
         self.matrices: dict[Weights, Any] = {}
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
+        if isinstance(node.op, ops.Attention | ops.Rope) and not node.op.is_plain:
+            return False
         return type(node.op) in STAGE_OPS or entry_for(ROW_KERNELS, node.op) is not None
 
     def compile(self, graph: Graph) -> "CpuProgram":

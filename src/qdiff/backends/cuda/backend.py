@@ -47,6 +47,8 @@ class CudaBackend:
                 return op.rounding == HALF
             case ops.MatMul():
                 return op.weight_rounding == "none" and not op.half_total
+            case ops.Attention() | ops.Rope() if not op.is_plain:
+                return False
             case ops.Attention():
                 return is_exact or op.cache == "f32"
         return entry_for(ROW_LAUNCHES, op) is not None

@@ -45,6 +45,8 @@ class WebGpuBackend:
                 return op.rounding == HALF
             case ops.MatMul():
                 return op.weight_rounding == "none" and not op.half_total
+            case ops.Attention() | ops.Rope() if not op.is_plain:
+                return False
             case ops.Attention():
                 return graph.arithmetic == "exact" or op.cache == "f32"
         return entry_for(ROW_KERNELS, op) is not None
