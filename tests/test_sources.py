@@ -20,6 +20,10 @@ REPOSITORIES = {
     "a/many": ["README.md", "a-mmproj-F16.gguf", *SHARDS, *(f"m-{q}.gguf" for q in QUANTS)],
     "a/two": ["m.F16.gguf", "m.Q8_0.gguf"],
     "a/one": ["model.gguf"],
+    "a/drafts": [
+        *("MTP/z-Q8_0.gguf", "dflash-z-Q8_0.gguf", "mtp-z-Q8_0.gguf", "z-Q4_K_M-MTP.gguf"),
+        *("z-EAGLE3-Q8_0.gguf", "z-MTP-Q8_0.gguf"),
+    ],
     "a/none": ["model.safetensors"],
     "a/gated": ["model.gguf"],
 }
@@ -84,6 +88,7 @@ def hub(tmp_path, monkeypatch):
         ("hf.co/a/many:Q8_0", "m-Q8_0.gguf"),
         ("https://huggingface.co/a/two", "m.Q8_0.gguf"),
         ("a/one", "model.gguf"),
+        ("a/drafts", "z-MTP-Q8_0.gguf"),
     ],
 )
 def test_the_file_is_chosen_by_its_quantization(name, expected, hub):

@@ -12,7 +12,11 @@ from qdiff.files.shards import shard_names
 from qdiff.progress import Progress
 
 DEMO_PREFIX = "demo:"
-_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
+# Projectors, importance matrices and draft models. A whole model may have MTP later in its name.
+_COMPANION = re.compile(
+    r"mmproj|imatrix|(^|/)(mtp|draft)[-_./]|(?<![a-z0-9])(eagle3|dflash|dspark)[-_./]|mtp\.gguf$",
+    re.IGNORECASE,
+)
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # llama.cpp's order, so that `-hf REPO` means the same file
 
 

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.backends import numpy_model
 
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
@@ -30,22 +31,23 @@ def read(file, keys):
         ("feed_forward_length", np.array([512] * 5 + [0]), "feed_forward_length"),
         ("attention.head_count", 0, "head_count'"),
         ("attention.head_count_kv", 3, "a divisor of 2"),
-        ("attention.key_length", 100, "heads of size 100"),
-        ("attention.key_length", 512, "heads of size 512"),
+        ("attention.key_length", 101, "heads of size 101"),
+        ("attention.key_length", 640, "heads of size 640"),
         ("attention.value_length", 128, "value_length 128"),
         ("attention.layer_norm_rms_epsilon", 0.0, "epsilon"),
         ("attention.layer_norm_rms_epsilon", float("nan"), "finite"),
         ("attention.sliding_window", -4, "sliding_window"),
         ("attention.sliding_window_pattern", np.array([True, False]), "each of 6 layers"),
         ("attention.causal", False, "both directions"),
-        ("rope.dimension_count", 64, "dimension_count 64"),
+        ("rope.dimension_count", 63, "dimension_count 63"),
         ("rope.freq_base", 1.0, "freq_base'"),
         ("rope.freq_base_swa", -1.0, "freq_base_swa"),
         ("rope.scaling.factor", -2.0, "factor"),
-        ("rope.scaling.type", "longrope", "scaling 'longrope'"),
-        ("rope.scaling.attn_factor", 1.2, "without YaRN"),
+        ("rope.scaling.type", "longrope", "LongRoPE without"),
+        ("rope.scaling.type", "dynamic", "scaling 'dynamic'"),
+        ("rope.scaling.attn_factor", -1.0, "attn_factor"),
         ("expert_count", 8, "mixture of experts"),
-        ("final_logit_softcapping", 30.0, "soft-capped"),
+        ("final_logit_softcapping", -30.0, "final_logit_softcapping"),
     ],
 )
 def test_a_bad_or_unsupported_value_is_named(gemma, key, value, message):
@@ -64,12 +66,12 @@ def test_a_bad_or_unsupported_value_is_named(gemma, key, value, message):
 def test_a_tensor_that_cannot_be_honoured_is_named(gemma, name, values):
     tensors = {**gemma.tensors, name: Tensor.from_floats(name, values)}
     with pytest.raises(QdiffError, match=name):
-        read_architecture(replace(gemma, tensors=tensors))
+        numpy_model(replace(gemma, tensors=tensors))
 
 
 def test_an_unsupported_family_is_named_beside_the_supported_ones(gemma):
-    with pytest.raises(QdiffError, match=r"'phi3'.*llama, qwen2, qwen3, gemma3"):
-        read_architecture(replace(gemma, metadata={"general.architecture": "phi3"}))
+    with pytest.raises(QdiffError, match=r"'rwkv7'.*llama, qwen2, qwen3, "):
+        read_architecture(replace(gemma, metadata={"general.architecture": "rwkv7"}))
 
 
 @pytest.mark.parametrize("pattern", [3, np.array([True, True, False] * 2)])

@@ -64,7 +64,7 @@ def made(tmp_path_factory):
         model.save_pretrained(folder)
         checkpoints.add_tokenizer(folder)
         made[name] = folder, checkpoints.logits(model, IDS)
-    checkpoints.convert(folder for folder, _ in made.values())
+    checkpoints.convert((folder, "f32", "model.gguf") for folder, _ in made.values())
     return made
 
 

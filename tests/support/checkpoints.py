@@ -22,14 +22,20 @@ SIZES = {
 def build(model_type, **settings):
     """A float32 model in which every parameter matters. transformers starts some at 0 or 1."""
     torch, transformers = peers.package("torch"), peers.package("transformers")
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
+    settings = {key: value for key, value in (SIZES | settings).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
-        if parameter.ndim == 2:
-            parameter.data.normal_(std=1.4 / parameter.shape[1] ** 0.5)
+        if parameter.ndim > 1:
+            parameter.data.normal_(std=1.4 / parameter.shape[-1] ** 0.5)
         else:
             parameter.data += torch.randn_like(parameter) / 4
+    for name, values in model.state_dict().items():
+        if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
+            values += torch.randn_like(values) / 8
+        elif name.endswith("A_log"):  # From heads that remember all to heads that forget at once.
+            values.copy_(torch.linspace(-5, 1, len(values)))
     return model.eval()
 
 
@@ -60,14 +66,28 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(kept))
 
 
-def convert(folders):
-    """Write model.gguf in each folder. One process does all, as torch is slow to import."""
-    program = (
-        "import sys, convert_hf_to_gguf\n"
-        "for folder in sys.argv[1:]:\n"
-        "    sys.argv[1:] = [folder, '--outtype', 'f32', '--outfile', folder + '/model.gguf']\n"
-        "    convert_hf_to_gguf.main()"
-    )
-    command = [sys.executable, "-B", "-c", program, *map(str, folders)]
+# Most families' converters take only their own published tokenizers, which they know by a hash.
+CONVERTER = """
+import sys, convert_hf_to_gguf
+from conversion.base import TextModel
+
+prepare = TextModel.prepare_metadata
+def with_any_tokenizer(self, vocab_only):
+    self.set_vocab = self._set_vocab_sentencepiece
+    prepare(self, vocab_only)
+
+for folder, kind, name, *flags in map(str.splitlines, sys.argv[1:]):
+    TextModel.prepare_metadata = with_any_tokenizer if "any" in flags else prepare
+    flags = [flag for flag in flags if flag != "any"]
+    sys.argv[1:] = [folder, "--outtype", kind, "--outfile", f"{folder}/{name}", *flags]
+    convert_hf_to_gguf.main()
+"""
+
+
+def convert(jobs):
+    """Each job is a folder, a type, the GGUF's name and flags. One process does all, as torch is
+    slow to import."""
+    arguments = ["\n".join(map(str, job)) for job in jobs]
+    command = [sys.executable, "-B", "-c", CONVERTER, *arguments]
     done = subprocess.run(command, cwd=peers.llama_cpp_source(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]

@@ -180,7 +180,7 @@ class NumpyProgram:
             queries, keys, values = q[:, head], k[:, shared], v[:, shared]
             if self.is_exact:
                 rounded = exact.round_heads(keys), exact.round_blocks(values)
-                start = tuple(exact.sink_states(sink)) if op.sinks else (-np.inf, 0.0)
+                start = exact.sink_states(sinks)[head].tolist() if op.sinks else (-np.inf, 0.0)
                 heads.append(exact.attention(queries, *rounded, visible, op.scale, start, cap))
             else:
                 scores = queries @ keys.T * op.scale

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from qdiff.arrays import Floats
+from qdiff.capture.taps import Taps
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
@@ -54,6 +55,7 @@ class LocalEngine(ABC):
             context = self.context or self._architecture.context
             capacity = max(length, min(length + max_tokens - 1, context))
 
+        fit = Taps(self.file, self._architecture).fit if taps else dict
         self._begin(capacity, taps)
         values: dict[str, RowStore] = defaultdict(RowStore)
         latest: dict[str, Floats] = {}
@@ -63,7 +65,8 @@ class LocalEngine(ABC):
         def feed(start: int, counts: Iterable[int]) -> None:
             for count in counts:
                 wanted = min(count, max(0, start + count - first_row))
-                for name, rows in self._feed(tokens[start : start + count], start, wanted).items():
+                found = self._feed(tokens[start : start + count], start, wanted)
+                for name, rows in fit(found).items():
                     values[name].append(rows.astype(np.float32, copy=False))
                     latest[name] = rows
                 sizes.append(count)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from unittest import mock
 from qdiff.arrays import Floats
 from qdiff.capture.local import LocalEngine
 from qdiff.errors import QdiffError
+from qdiff.families.architecture import Architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.making.names import gguf_name
 
@@ -18,8 +20,13 @@ DTYPES = ("float32", "bfloat16", "float16")
 ATTENTIONS = ("sdpa", "eager")
 
 # The taps that are a module's input. The rest are outputs, and have the names of its weights.
-INPUTS = {"self_attn.o_proj": "attn", "mlp.down_proj": "ffn_act"}
+INPUTS = {"attn_output": "attn", "ffn_down": "ffn_act", "ffn_down_shexp": "ffn_act_shexp"}
+# The converter reorders or splits these, or their modules give more than the tap of that name.
+UNLIKE = re.compile(
+    r"\.(ssm_(?!out)|attn_(qkv|gate|q_b|kv_a_mqa|kv_b)$|ffn_\w+_exps|shortconv.conv)"
+)
 ROTATED = ("attn_q", "attn_k", "attn_q_norm", "attn_k_norm", "rope_q", "rope_k")
+LAST_NORMS = ("norm", "norm_f", "embedding_norm")
 
 
 class Transformers(LocalEngine):
@@ -93,20 +100,17 @@ class Transformers(LocalEngine):
 
         def keep(name: str, tensor: Any) -> None:
             # Some values are [batch, heads, tokens, size] by now.
-            is_by_head = "rope" in name or (
-                tensor.ndim == 4 and self._architecture.name == "gemma3"
-            )
+            model = self._architecture
+            is_by_head = "rope" in name or (tensor.ndim == 4 and model.name == "gemma3")
             rows = (tensor.transpose(1, 2) if is_by_head else tensor).float().cpu().numpy()
-            if name.endswith(ROTATED) and self._architecture.family.pairing == "neighbours":
+            if name.endswith(ROTATED) and model.family.pairing == "neighbours" and not model.latent:
                 # transformers pairs a head's halves. The GGUF's rows are permuted to be neighbours.
-                rows = rows.reshape(-1, 2, self._architecture.head_size // 2).swapaxes(1, 2)
+                rows = rows.reshape(-1, 2, model.head_size // 2).swapaxes(1, 2)
             values[name] = rows.reshape(len(ids), -1).copy()
 
         with self._torch.inference_mode(), ExitStack() as stack:
             if self._taps:
-                stack.enter_context(
-                    _tapped(self._model.get_decoder(), self._architecture.name, keep)
-                )
+                stack.enter_context(_tapped(self._model.get_decoder(), self._architecture, keep))
             tokens = self._torch.tensor([ids], device=self._model.device)
             cache = {self._cache_name: self._cache}
             output = self._model(tokens, **cache, use_cache=True, logits_to_keep=max(wanted, 1))
@@ -116,35 +120,41 @@ class Transformers(LocalEngine):
 
 
 @contextmanager
-def _tapped(decoder: Any, architecture: str, keep: Callable[[str, Any], None]) -> Iterator[None]:
+def _tapped(decoder: Any, model: Architecture, keep: Callable[[str, Any], None]) -> Iterator[None]:
     """Call `keep` with each tap during one forward pass."""
     code = sys.modules[type(decoder).__module__]
-    rotate, layers = code.apply_rotary_pos_emb, iter(range(len(decoder.layers)))
+    rotate = getattr(code, "apply_rotary_pos_emb", None)
+    layers = (index for index, layer in enumerate(model.layers) if layer.rotation)
 
     def rotate_and_keep(*arguments: Any, **named: Any) -> Any:
-        (q, k), layer = rotate(*arguments, **named), next(layers)
-        keep(f"blk.{layer}.rope_q", q)
-        keep(f"blk.{layer}.rope_k", k)
-        return q, k
+        assert rotate
+        rotated = rotate(*arguments, **named)
+        if isinstance(rotated, tuple):  # Some families rotate one tensor at a time.
+            layer = next(layers)
+            keep(f"blk.{layer}.rope_q", rotated[0])
+            keep(f"blk.{layer}.rope_k", rotated[1])
+        return rotated
 
     with ExitStack() as stack:
 
         def hook(module: Any, name: str, is_input: bool = False) -> None:
-            def observe(_: Any, inputs: Any, output: Any) -> None:
-                value = inputs if is_input else output
+            def observe(_: Any, inputs: Any, named: Any, output: Any) -> None:
+                value = (inputs or named["hidden_states"]) if is_input else output
                 keep(name, value[0] if isinstance(value, tuple) else value)
 
-            stack.enter_context(module.register_forward_hook(observe))
+            stack.enter_context(module.register_forward_hook(observe, with_kwargs=True))
 
-        # The rotation is a function and no module, so it has no hook.
-        stack.enter_context(mock.patch.object(code, "apply_rotary_pos_emb", rotate_and_keep))
-        hook(decoder.embed_tokens, "embed")
-        hook(decoder.norm, "output_norm")
+        if rotate and not model.latent:  # It is a function and no module, so it has no hook.
+            stack.enter_context(mock.patch.object(code, "apply_rotary_pos_emb", rotate_and_keep))
+        hook(decoder.layers[0], "embed", is_input=True)
+        last_norm = next(filter(None, (getattr(decoder, name, None) for name in LAST_NORMS)))
+        hook(last_norm, "output_norm")
         for index, layer in enumerate(decoder.layers):
             hook(layer, f"blk.{index}.out")
             for path, module in layer.named_modules():
-                if name := gguf_name(f"layers.{index}.{path}", architecture):
+                name = gguf_name(f"layers.{index}.{path}", model.name)
+                if name and not UNLIKE.search(name):
                     hook(module, name)
-                if path in INPUTS:
-                    hook(module, f"blk.{index}.{INPUTS[path]}", is_input=True)
+                    if (kind := name.rpartition(".")[2]) in INPUTS:
+                        hook(module, f"blk.{index}.{INPUTS[kind]}", is_input=True)
         yield

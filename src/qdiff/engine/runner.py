@@ -20,7 +20,7 @@ from qdiff.backends.interface import (
 )
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
-from qdiff.families.forward import ForwardPass, angle_inputs
+from qdiff.families.forward import ForwardPass, angle_inputs, embedding_inputs
 from qdiff.files.model_file import ModelFile
 from qdiff.graph import Graph
 from qdiff.graph.builder import matmul_plan
@@ -47,12 +47,12 @@ class Runner:
     def __init__(self, file: ModelFile, setup: Setup, backend: Backend) -> None:
         self.file, self.setup, self.backend = file, setup, backend
         with default_floats():
-            self.architecture = read_architecture(file)
+            self.architecture = read_architecture(file, setup.numerics)
         self.dtype = np.float64 if setup.numerics.arithmetic == "float64" else np.float32
         self._angles = angle_inputs(self.architecture)
-        self._embeddings = file.tensors["token_embd.weight"]
+        self._tables = embedding_inputs(self.architecture)
         self._looked_up = 0
-        self._samples = {t.format: t for t in file.tensors.values() if len(t.shape) == 2}.values()
+        self._samples = {t.format: t for t in file.tensors.values() if len(t.shape) > 1}.values()
         self._by_rules: dict[object, Graph] = {}
         self._by_counts: dict[tuple[int, int], Graph] = {}
         self._programs: dict[tuple[Graph, tuple[str, ...]], Program] = {}
@@ -86,20 +86,23 @@ class Runner:
 
     def inputs(self, feeds: Sequence[Feed], packed: bool = False) -> dict[str, Any]:
         """The graph's inputs for one step. They are made here so that no back end has to."""
-        table, scale = self._embeddings, self.architecture.embedding_scale
-        rows = table.data[[token for feed in feeds for token in feed.ids]]
-        self._looked_up += len(rows)
-        # A GPU's host holds no other weights, and mapping pages again would slow its steps.
-        if self._looked_up >= RESIDENT_EMBEDDINGS and not packed:
-            table.release(table.data)
-            self._looked_up = 0
+        ids = [token for feed in feeds for token in feed.ids]
+        self._looked_up += len(ids)
         inputs: dict[str, Any] = {}
-        if packed and table.format.is_tuned:
-            # Decoding a prompt's rows in NumPy can take as long as a GPU's whole step.
-            inputs["embed"] = PackedRows(table.format, rows, scale)
-        else:
-            embedded = self._flush(table.format.decode(rows).astype(self.dtype, copy=False))
-            inputs["embed"] = embedded if scale == 1 else self._flush(embedded * scale)
+        for name, (tensor, scale) in self._tables.items():
+            table = self.file.tensors[tensor]
+            rows = table.data[ids]
+            # A GPU's host holds no other weights, and mapping pages again would slow its steps.
+            if self._looked_up >= RESIDENT_EMBEDDINGS and not packed:
+                table.release(table.data)
+            if packed and table.format.is_tuned and name == "embed":
+                # Decoding a prompt's rows in NumPy can take as long as a GPU's whole step.
+                inputs[name] = PackedRows(table.format, rows, scale)
+            else:
+                embedded = self._flush(table.format.decode(rows).astype(self.dtype, copy=False))
+                inputs[name] = embedded if scale == 1 else self._flush(embedded * scale)
+        if self._looked_up >= RESIDENT_EMBEDDINGS:
+            self._looked_up = 0
         for rotation, name in self._angles.items():
             angles = [rotation.angles(feed.start, len(feed.ids)) for feed in feeds]
             inputs[name] = self._flush(np.concatenate(angles, dtype=self.dtype))

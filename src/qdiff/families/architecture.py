@@ -1,47 +1,39 @@
-"""Model families, as data for the one forward pass."""
+"""One file's model, as data for the one forward pass."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from qdiff.errors import QdiffError
+from qdiff.families import rope
+from qdiff.families.family import SCALED_BY_WIDTH, Family, Mixer
+from qdiff.families.header import MAX_CONTEXT, Header
+from qdiff.families.sizes import Experts, Latent, State, read_experts, read_latent, read_state
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import Activation, Pairing
-from qdiff.numerics.rotation import Rotation, Yarn
+from qdiff.graph.rows import MAX_HEAD_SIZE
+from qdiff.numerics.presets import LLAMA_CPP
+from qdiff.numerics.rotation import Rotation, yarn_gain
+from qdiff.numerics.rules import Numerics
 
 MAX_LAYERS = 1024
-MAX_WIDTH = 1 << 20
-MAX_CONTEXT = 1 << 30
-HEAD_SIZES = range(32, 257, 32)  # What the attention kernels take.
-
-
-@dataclass(frozen=True)
-class Family:
-    """What a file does not say about itself. Biases and extra norms are used where it has them."""
-
-    pairing: Pairing = "halves"
-    activation: Activation = "silu"
-    scales_embeddings: bool = False
-    # Every nth layer sees the whole context; the others slide, and rotate with their own base.
-    global_every: int | None = None
-
-
-FAMILIES = {
-    "llama": Family(pairing="neighbours"),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "gemma3": Family(activation="gelu", scales_embeddings=True, global_every=6),
-}
+# What the forward pass must read, if a file has it. Other tensors belong to other models.
+TEXT_TENSORS = ("blk.", "output", "token_", "position_", "per_layer_", "rope_")
 
 
 @dataclass(frozen=True)
 class Layer:
-    heads: int
+    heads: int  # This and the next are 0 in a layer with no attention.
     kv_heads: int
-    hidden: int
-    rotation: Rotation
+    hidden: int  # Of the dense feed-forward block, or 0.
+    rotation: Rotation | None
     window: int | None
+    mixer: Mixer | None = "attention"
+    head_size: int | None = None  # Where it is not the model's.
+    query_rotation: Rotation | None = None  # Where it is not the keys'.
+    cache_of: int | None = None  # An earlier layer, whose keys and values it takes.
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True)
@@ -56,159 +48,202 @@ class Architecture:
     attention_scale: float
     embedding_scale: float
     layers: tuple[Layer, ...]
+    residual_scale: float = 1.0  # Of what a block adds.
+    logit_divisor: float = 1.0
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    layer_input: int = 0  # The width of the embedding that each layer has of its own.
+    latent: Latent | None = None
+    state: State | None = None
+    long_rope_from: int = 0  # The least context at which llama.cpp takes the same LongRoPE factors.
+    # Tensors that are no part of the text model, and what a user would not expect.
+    passed_over: frozenset[str] = field(default=frozenset(), repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
 
 
-def read_architecture(file: ModelFile) -> Architecture:
-    """The file's model, with every number checked: native code trusts what comes from here."""
-    header = _Header(file)
-    family = FAMILIES[header.name]
-    count = header.count("block_count", MAX_LAYERS)
-    width = header.count("embedding_length", MAX_WIDTH)
+def read_architecture(file: ModelFile, numerics: Numerics | None = None) -> Architecture:
+    """The file's model, with every number checked: native code trusts what comes from here.
+
+    It is the publisher's model, but for the `numerics` of an engine that is known to run another.
+    """
+    header = Header(file)
+    as_llama_cpp = numerics is not None and numerics.emulates == LLAMA_CPP
+    blocks = header.count("block_count", MAX_LAYERS)
+    count = blocks - header.size("nextn_predict_layers", blocks - 1)
+    width = header.count("embedding_length")
     context = header.count("context_length", MAX_CONTEXT)
-    heads = header.counts("attention.head_count", count)
-    kv_heads = header.counts("attention.head_count_kv", count, default=heads)
-    head_size = header.count("attention.key_length", MAX_WIDTH, default=width // heads[0] or 1)
-    _refuse_unsupported(header, head_size)
-    hidden = header.counts("feed_forward_length", count)
-    for queries, keys in zip(heads, kv_heads, strict=True):
-        if queries % keys:
-            raise header.invalid("attention.head_count_kv", keys, f"a divisor of {queries}")
-
+    if not header.flag("attention.causal", True):
+        raise header.unsupported("attention in both directions")
     embeddings = file.tensors.get("token_embd.weight")
     if embeddings is None or embeddings.shape[1:] != (width,):
         raise QdiffError(
             f"{file.path} has no token_embd.weight of width {width}. Download or convert it again."
         )
 
-    full = _read_rotation(header, head_size, context)
-    windows = _read_windows(header, family, count)
-    local = Rotation(head_size, header.real("rope.freq_base_swa", 2, 1e15, default=10_000.0))
-    rotations = [local if window else full for window in windows]
+    layers = _read_layers(header, blocks)[:count]
+    heads = next((layer.heads for layer in layers if layer.heads), 1)
+    if latent := read_latent(header):
+        head_size = latent.key_size
+    else:
+        head_size = _read_head_size(header, "", width // heads or 1)
+    layers = _with_attention(header, layers, blocks, head_size, context, as_llama_cpp)
 
-    # Gemma 3 27B scales scores by the width per head, and its file does not say so.
-    scaled_by = width / heads[0] if (header.name, count) == ("gemma3", 62) else head_size
-    return Architecture(
+    scaled_by = width / heads if (header.name, count) in SCALED_BY_WIDTH else head_size
+    scale = header.real("attention.scale", 0, 16, 0.0) or 1 / math.sqrt(scaled_by)
+    if latent and (rotation := layers[0].rotation) and rotation.yarn:
+        gain = yarn_gain(rotation.stretch, rope.log_multiplier(header))
+        scale *= gain * gain
+    own_scale = math.sqrt(width) if header.family.scales_embeddings else 1.0
+    architecture = Architecture(
         name=header.name,
-        family=family,
+        family=header.family,
         vocabulary=embeddings.rows,
         context=context,
         width=width,
         head_size=head_size,
         epsilon=header.real("attention.layer_norm_rms_epsilon", 1e-20, 1),
-        attention_scale=header.real("attention.scale", 0, 0.5, 0.0) or 1 / math.sqrt(scaled_by),
-        embedding_scale=math.sqrt(width) if family.scales_embeddings else 1.0,
-        layers=tuple(map(Layer, heads, kv_heads, hidden, rotations, windows)),
+        attention_scale=scale,
+        embedding_scale=header.own("embedding_scale", 1e-6, 1e6) or own_scale,
+        layers=tuple(layers),
+        residual_scale=header.own("residual_scale", 1e-6, 1e6) or 1.0,
+        logit_divisor=header.own("logit_scale", 1e-6, 1e6) or 1.0,
+        score_cap=header.own("attn_logit_softcapping", 0.1, 1000) or None,
+        logit_cap=header.own("final_logit_softcapping", 0.1, 1000) or None,
+        layer_input=int(header.own("embedding_length_per_layer_input", 1, 1 << 12)),
+        latent=latent,
+        state=read_state(header, {layer.mixer for layer in layers}),
+        long_rope_from=rope.long_from(header, context),
+        passed_over=_passed_over(header, count, blocks),
     )
+    header.check_unread()
+    return replace(architecture, notes=tuple(header.notes))
 
 
-class _Header:
-    """A family's own keys, each read within limits."""
+def _read_layers(header: Header, blocks: int) -> list[Layer]:
+    """Each layer's mixer and feed-forward block."""
+    family = header.family
+    least = 0 if family.recurrence else 1
+    heads = header.counts("attention.head_count", blocks, least=least)
+    kv_heads = header.counts("attention.head_count_kv", blocks, heads, least)
+    if family.recurrence == "delta" and (all(kv_heads) or header.has("attention.recurrent_layers")):
+        period = header.count("full_attention_interval")
+        usual = tuple(int((index + 1) % period > 0) for index in range(blocks))
+        recurs = header.counts("attention.recurrent_layers", blocks, usual, least=0)
+        kv_heads = tuple(0 if skip else n for n, skip in zip(kv_heads, recurs, strict=True))
+    header.pass_over("full_attention_interval")
+    hidden = header.counts("feed_forward_length", blocks, default=0, least=0)
+    experts = read_experts(header, hidden)
 
-    def __init__(self, file: ModelFile) -> None:
-        self.file, self.name = file, file.text("general.architecture")
-        if self.name not in FAMILIES:
-            raise QdiffError(
-                f"the model family {self.name!r:.60} is not supported. "
-                f"Use one of {', '.join(FAMILIES)}."
-            )
+    layers = []
+    for queries, keys, dense, own in zip(heads, kv_heads, hidden, experts, strict=True):
+        if keys and (not queries or queries % keys):
+            raise header.invalid("attention.head_count_kv", keys, f"a divisor of {queries}")
+        mixer = family.attention if keys else family.recurrence
+        if family.one_block_a_layer:
+            mixer, own = (None, own) if dense else (mixer, None)
+        elif not dense and (not own or family.experts == "beside"):
+            raise header.invalid("feed_forward_length", dense, "1 or more")
+        queries, keys = (queries, keys) if mixer == family.attention else (0, 0)
+        dense = 0 if own and family.experts == "instead" else dense
+        layers.append(Layer(queries, keys, dense, None, None, mixer, experts=own))
+    return layers
 
-    def key(self, name: str) -> str:
-        return f"{self.name}.{name}"
 
-    def count(self, name: str, most: int, default: int | None = None) -> int:
-        key = self.key(name)
-        value = self.file.integer(key) if default is None else self.file.integer(key, default)
-        if not 1 <= value <= most:
-            raise self.invalid(name, value, f"1 to {most}")
-        return value
+def _read_head_size(header: Header, suffix: str, default: int) -> int:
+    size = header.count(f"attention.key_length{suffix}", default=default)
+    if size % 2 or size > MAX_HEAD_SIZE:
+        raise header.unsupported(f"heads of size {size} (not even, or over {MAX_HEAD_SIZE})")
+    if (values := header.count(f"attention.value_length{suffix}", default=size)) != size:
+        raise header.unsupported(f"attention.value_length{suffix} {values} in heads of size {size}")
+    return size
 
-    def counts(self, name: str, layers: int, default: tuple[int, ...] = ()) -> tuple[int, ...]:
-        key, read = self.key(name), self.file.per_layer
-        values = read(key, layers, default) if default else read(key, layers)
-        for value in values:
-            if not 1 <= value <= MAX_WIDTH:
-                raise self.invalid(name, value, f"1 to {MAX_WIDTH}")
-        return values
 
-    def real(self, name: str, least: float, most: float, default: float | None = None) -> float:
-        key = self.key(name)
-        value = self.file.number(key) if default is None else self.file.number(key, default)
-        if not least <= value <= most:
-            raise self.invalid(name, value, f"{least:g} to {most:g}")
-        return value
+def _read_rotated(header: Header, suffix: str, head_size: int, default: int) -> int:
+    size = header.count(name := f"rope.dimension_count{suffix}", head_size, default, least=2)
+    if size % 2:
+        raise header.unsupported(f"{name} {size} in heads of size {head_size}")
+    return size
 
-    def invalid(self, name: str, value: float, wanted: str) -> QdiffError:
-        return QdiffError(
-            f"{self.file.path} has {value:g} for {self.key(name)!r}, where qdiff needs {wanted}. "
-            "Download or convert it again."
+
+def _with_attention(
+    header: Header, layers: list[Layer], blocks: int, size: int, context: int, as_llama_cpp: bool
+) -> list[Layer]:
+    """The layers with their windows, their RoPE and their caches."""
+    family, windows = header.family, _read_windows(header, blocks, context)
+    if as_llama_cpp and header.name == "phi3":
+        windows = [None] * blocks
+    elif header.name == "phi3" and windows[0] and windows[0] < context:
+        header.notes.append(f"The window of {windows[0]} tokens is applied. llama.cpp ignores it.")
+    local_size = _read_head_size(header, "_swa", size)
+    full = local = None
+    switch = "rope.scaling.finetuned"
+    if family.rotates and (switch not in family.keys or header.flag(switch, True)):
+        rotated = _read_rotated(header, "", size, size)
+        full = rope.read_rotation(header, rotated, context, as_llama_cpp)
+        rotated = _read_rotated(
+            header, "_swa", local_size, rotated if local_size == size else local_size
         )
+        local = rope.read_local_rotation(header, full, rotated)
+    else:
+        header.pass_over("rope.")
+    if header.family.attention == "latent" and full and full.head_size == size:
+        raise header.invalid("attention.key_length_mla", size, "more than rope.dimension_count")
+    temperature = rope.read_temperature(header, context)
+    if temperature and (not full or full.head_size != size):
+        raise header.unsupported("an attention.temperature_scale with partial RoPE")
 
-    def unsupported(self, what: str) -> QdiffError:
-        return QdiffError(
-            f"{self.file.path} has {what}, which qdiff does not run. Choose another model."
-        )
+    owners = len(layers) - int(header.own("attention.shared_kv_layers", 1, len(layers) - 1))
+    for index, (layer, window) in enumerate(zip(layers, windows, strict=False)):
+        if not layer.heads:
+            continue
+        rotation = local if window else full
+        layer = replace(layer, rotation=rotation, window=window)
+        if window and local_size != size:
+            layer = replace(layer, head_size=local_size)
+        if rotation and temperature:
+            layer = replace(layer, query_rotation=replace(rotation, temperature=temperature))
+        if index >= owners:
+            alike = [earlier for earlier in range(owners) if windows[earlier] == window]
+            if not alike:
+                raise header.unsupported("attention.shared_kv_layers with no cache to share")
+            layer = replace(layer, cache_of=alike[-1], kv_heads=layers[alike[-1]].kv_heads)
+        layers[index] = layer
+    return layers
 
 
-def _refuse_unsupported(header: _Header, head_size: int) -> None:
-    """To ignore one of these would give wrong logits in silence."""
-    file, key = header.file, header.key
-    if head_size not in HEAD_SIZES:
-        raise header.unsupported(f"heads of size {head_size} (not a multiple of 32 up to 256)")
-    for name in "attention.value_length", "rope.dimension_count":
-        if (size := file.integer(key(name), head_size)) != head_size:
-            raise header.unsupported(f"{name} {size} in heads of size {head_size}")
-    if file.integer(key("expert_count"), 0) > 1:
-        raise header.unsupported("a mixture of experts")
-    if any(file.number(key(f"{where}_logit_softcapping"), 0) for where in ("attn", "final")):
-        raise header.unsupported("soft-capped logits")
-    if not file.flag(key("attention.causal"), True):
-        raise header.unsupported("attention in both directions")
-    for name in file.tensors:
-        if not name.endswith((".weight", ".bias")) or ".attn_qkv." in name:
-            raise header.unsupported(f"the tensor {name!r:.60}")
-
-
-def _read_windows(header: _Header, family: Family, count: int) -> list[int | None]:
+def _read_windows(header: Header, count: int, context: int) -> list[int | None]:
     """How far back each layer sees, where that is not the whole context."""
-    file, name = header.file, "attention.sliding_window"
-    if not family.global_every or not file.integer(header.key(name), 0):
+    file, name, usual = header.file, "attention.sliding_window", header.family.global_every
+    window, pattern = header.size(name, MAX_CONTEXT), header.key(f"{name}_pattern")
+    if usual is None and 0 < window < context:
+        raise header.unsupported(f"an {name} of {window}")
+    if usual is None or not window:
         return [None] * count
-    window, pattern = header.count(name, MAX_CONTEXT), header.key(f"{name}_pattern")
     if np.isscalar(file.metadata.get(pattern, 0)):
-        period = file.integer(pattern, family.global_every)
+        period = file.integer(pattern, usual)
         slides = tuple((index + 1) % period if period else 1 for index in range(count))
     else:
         slides = file.per_layer(pattern, count)
     return [window if sliding else None for sliding in slides]
 
 
-def _read_rotation(header: _Header, head_size: int, context: int) -> Rotation:
-    file = header.file
-    kind = file.text(header.key("rope.scaling.type"), "linear")
-    if kind not in ("none", "linear", "yarn"):
-        raise header.unsupported(f"the rotation scaling {kind!r:.40}")
-    older = header.real("rope.scale_linear", 0, 1e6, default=0.0)
-    stretch = header.real("rope.scaling.factor", 0, 1e6, default=older)
-
-    gain, yarn = header.real("rope.scaling.attn_factor", 0.01, 100, default=1.0), None
-    if kind == "yarn":
-        yarn = Yarn(
-            header.count("rope.scaling.original_context_length", MAX_CONTEXT, default=context),
-            header.real("rope.scaling.yarn_beta_fast", 1e-3, 1e6, default=Yarn.fast_turns),
-            header.real("rope.scaling.yarn_beta_slow", 1e-3, 1e6, default=Yarn.slow_turns),
-            gain,
+def _passed_over(header: Header, count: int, blocks: int) -> frozenset[str]:
+    names = header.file.tensors
+    layer = {
+        name: int(found[1]) for name in names if (found := re.match(r"blk\.(\d{1,9})\.", name))
+    }
+    drafts = {n for n in names if n.startswith("mtp.") or count <= layer.get(n, -1) < blocks}
+    if drafts and min(layer.values(), default=count) >= count:
+        raise QdiffError(
+            f"{header.file.path} holds only a model's draft block (MTP). "
+            "Give the GGUF that came with it."
         )
-    elif gain != 1:
-        raise header.unsupported("an attention factor without YaRN")
-
-    divisors = None
-    if tensor := file.tensors.get("rope_freqs.weight"):
-        if tensor.shape == (head_size // 2,):
-            divisors = tuple(tensor.floats().tolist())
-        if not divisors or not all(0 < divisor < math.inf for divisor in divisors):
-            raise QdiffError(
-                f"rope_freqs.weight in {file.path} is not {head_size // 2} positive numbers. "
-                "Download or convert it again."
-            )
-    base = header.real("rope.freq_base", 2, 1e15, default=10_000.0)
-    return Rotation(head_size, base, stretch if stretch and kind != "none" else 1.0, divisors, yarn)
+    others = {name for name in names if not name.startswith(TEXT_TENSORS)} - drafts
+    if drafts:
+        header.notes.append(f"The {len(drafts)} tensors of the draft block (MTP) are passed over.")
+    if others:
+        header.notes.append(
+            f"{len(others)} tensors, such as {min(others)!r:.60}, are for vision, audio or "
+            "another task than continuing a text. They are passed over."
+        )
+    return frozenset(drafts | others)

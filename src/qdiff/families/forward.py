@@ -1,22 +1,33 @@
 """The forward pass, written once for every family, numerics and device."""
 
+import math
+
+import numpy as np
+
 from qdiff.errors import QdiffError
-from qdiff.families.architecture import Architecture
+from qdiff.families import recurrent
+from qdiff.families.architecture import Architecture, Layer
+from qdiff.families.attention import Attentions, angle_inputs
+from qdiff.families.feed_forward import feed_forward
+from qdiff.families.parts import Parts
 from qdiff.files.model_file import ModelFile
-from qdiff.files.tensor import Tensor
-from qdiff.graph import Add, Attention, Gate, Graph, Last, Node, Norm, Rope
-from qdiff.graph.builder import Builder
-from qdiff.numerics.rotation import Rotation
+from qdiff.graph import Add, AddScaled, Gate, Graph, Last, Node, Pointwise, Scale, SoftCap
 from qdiff.numerics.setup import Setup
 
+__all__ = ["ForwardPass", "angle_inputs", "embedding_inputs"]
 
-def angle_inputs(architecture: Architecture) -> dict[Rotation, str]:
-    """The name of the graph's input for each rotation that the layers use."""
-    rotations = dict.fromkeys(layer.rotation for layer in architecture.layers)
-    return {rotation: f"angles.{index}" for index, rotation in enumerate(rotations)}
+LAYER_TABLE = "per_layer_token_embd.weight"
 
 
-class ForwardPass(Builder):
+def embedding_inputs(architecture: Architecture) -> dict[str, tuple[str, float]]:
+    """By the name of the graph's input: the table to look tokens up in, and the rows' factor."""
+    tables = {"embed": ("token_embd.weight", architecture.embedding_scale)}
+    if architecture.layer_input:
+        tables["layer_embed"] = LAYER_TABLE, math.sqrt(architecture.layer_input)
+    return tables
+
+
+class ForwardPass(Parts):
     """Builds the graph for a call of `tokens` tokens that wants logits for `wanted` of them.
 
     The counts only choose the roundings, since engines switch kernels by them: the graph itself
@@ -26,34 +37,17 @@ class ForwardPass(Builder):
     def __init__(
         self, file: ModelFile, architecture: Architecture, setup: Setup, tokens: int, wanted: int
     ) -> None:
-        super().__init__(setup)
-        self.tensors, self.model = file.tensors, architecture
-        self.tokens, self.wanted = tokens, wanted
-        self.angles = angle_inputs(architecture)
-        self.unread = {name for name in file.tensors if name.startswith(("blk.", "output"))}
+        super().__init__(file, architecture, setup, tokens)
+        self.wanted, self.attentions = wanted, Attentions(self)
+        self.narrows_early = setup.numerics.narrows == "last-layer"
 
     def build(self) -> Graph:
-        narrows_early = self.setup.numerics.narrows == "last-layer"
+        self.tensor("token_embd.weight", self.model.vocabulary, self.model.width)
         x = self.input("embed", self.model.width)
+        layer_inputs = self.layer_inputs(x) if self.model.layer_input else None
         for index, layer in enumerate(self.model.layers):
-            at = f"blk.{index}."
-            mixed = self.attention(at, index, self.norm(at + "attn_norm", x))
-            if index == len(self.model.layers) - 1:
-                # From here on, no token's work is needed by another.
-                x, mixed = (self.node(f"{y.name}~last", Last(), y) for y in (x, mixed))
-                self.tokens = self.wanted if narrows_early else self.tokens
-            y = self.linear(at + "attn_output", mixed, self.model.width)
-            x = self.node(
-                at + "ffn_input", Add(), x, self.extra_norm(at + "post_attention_norm", y)
-            )
-            y = self.feed_forward(at, layer.hidden, self.norm(at + "ffn_norm", x))
-            x = self.node(at + "out", Add(), x, self.extra_norm(at + "post_ffw_norm", y))
-
-        x = self.norm("output_norm", x)
-        head = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
-        weights = self.tensor(head, self.model.vocabulary, x.width)
-        bias = self.bias("output", self.model.vocabulary)
-        logits = self.matmul("logits", x, weights, bias, self.wanted if narrows_early else 1)
+            x = self.layer(f"blk.{index}.", index, layer, x, layer_inputs)
+        logits = self.head(self.norm("output_norm", x))
         if self.unread:  # To ignore it would give wrong logits in silence.
             raise QdiffError(
                 f"the tensor {min(self.unread)!r:.60} has no place in a {self.model.name} of "
@@ -61,54 +55,76 @@ class ForwardPass(Builder):
             )
         return self.graph(logits)
 
-    def attention(self, at: str, index: int, x: Node) -> Node:
-        layer, size, numerics = self.model.layers[index], self.model.head_size, self.setup.numerics
-        q = self.linear(at + "attn_q", x, layer.heads * size)
-        k = self.linear(at + "attn_k", x, layer.kv_heads * size)
-        v = self.linear(at + "attn_v", x, layer.kv_heads * size)
-        q = self.extra_norm(at + "attn_q_norm", q, size)
-        k = self.extra_norm(at + "attn_k_norm", k, size)
+    def layer(self, at: str, index: int, layer: Layer, x: Node, inputs: Node | None) -> Node:
+        family = self.model.family
+        if layer.mixer is None:
+            (x,) = self.narrow(index, x)
+            return self.add(at + "out", x, feed_forward(self, at, layer, x, "attn_norm"))
 
-        angles = self.input(self.angles[layer.rotation], size)
-        q = self.node(at + "rope_q", Rope(size, self.model.family.pairing), q, angles)
-        k = self.node(at + "rope_k", Rope(size, self.model.family.pairing), k, angles)
+        mixed, projection = self.mix(at, index, layer, self.norm(at + "attn_norm", x))
+        x, mixed = self.narrow(index, x, mixed)
+        y = self.linear(at + projection, mixed, self.model.width)
+        if family.one_block_a_layer:
+            return self.add(at + "out", x, y)
+        if family.ffn_norm != "post_attention_norm":
+            y = self.extra_norm(at + "post_attention_norm", y)
+        x = self.add(at + "ffn_input", x, y)
+        y = self.extra_norm(at + "post_ffw_norm", feed_forward(self, at, layer, x, family.ffn_norm))
+        if inputs is not None:
+            x = self.add(at + "ffn_output", x, y)
+            y = self.own_embedding(at, index, x, inputs)
+        scale = self.optional(at + "layer_output_scale.weight", 1)
+        return self.add(at + "out", x, y, float(scale.floats()[0]) if scale else 1.0)
 
-        q = self.round(q, numerics.query_rounding)
-        k, v = self.round(k, numerics.cache_rounding), self.round(v, numerics.cache_rounding)
-        scale = self.model.attention_scale
-        op = Attention(
-            index, layer.heads, layer.kv_heads, size, scale, layer.window, numerics.cache
-        )
-        return self.node(at + "attn", op, q, k, v)
+    def mix(self, at: str, index: int, layer: Layer, x: Node) -> tuple[Node, str]:
+        """What the layer takes from other tokens, and the name of the matrix that projects it."""
+        if layer.mixer in ("attention", "latent"):
+            attend = self.attentions.plain if layer.mixer == "attention" else self.attentions.latent
+            return attend(at, index, x), "attn_output"
+        state = self.model.state
+        assert state
+        if layer.mixer == "convolution":
+            return recurrent.short_convolution(self, at, index, x, state), "shortconv.out_proj"
+        scan = recurrent.delta_rule if layer.mixer == "delta" else recurrent.mamba2
+        return scan(self, at, index, x, state), "ssm_out"
 
-    def feed_forward(self, at: str, hidden: int, x: Node) -> Node:
-        gate = self.linear(at + "ffn_gate", x, hidden)
-        up = self.linear(at + "ffn_up", x, hidden)
-        gated = self.node(at + "ffn_act", Gate(self.model.family.activation), gate, up)
-        return self.linear(at + "ffn_down", gated, x.width)
+    def narrow(self, index: int, *values: Node) -> list[Node]:
+        """After the last layer's mixer, no token's work is needed by another."""
+        if index < len(self.model.layers) - 1:
+            return list(values)
+        self.tokens = self.wanted if self.narrows_early else self.tokens
+        return [self.node(f"{x.name}~last", Last(), x) for x in values]
 
-    def linear(self, name: str, x: Node, rows: int) -> Node:
-        weights = self.tensor(f"{name}.weight", rows, x.width)
-        return self.matmul(name, x, weights, self.bias(name, rows), self.tokens)
+    def add(self, name: str, x: Node, y: Node, outer: float = 1.0) -> Node:
+        inner = self.model.residual_scale
+        return self.node(name, Add() if inner == outer == 1 else AddScaled(inner, outer), x, y)
 
-    def norm(self, name: str, x: Node, size: int | None = None) -> Node:
-        weight = self.tensor(f"{name}.weight", size or x.width)
-        return self.node(name, Norm(weight, self.model.epsilon), x)
+    def layer_inputs(self, x: Node) -> Node:
+        """Gemma 4's embedding for each layer, side by side: looked up, and projected from `x`."""
+        size = self.model.layer_input
+        width = size * len(self.model.layers)
+        self.tensor(LAYER_TABLE, self.model.vocabulary, width)
+        y = self.linear("per_layer_model_proj", x, width)
+        y = self.node("per_layer_proj_norm~input", Scale(1 / math.sqrt(x.width)), y)
+        y = self.norm("per_layer_proj_norm", y, size)
+        mean = AddScaled(outer=math.sqrt(0.5))
+        return self.node("layer_inputs", mean, y, self.input("layer_embed", width))
 
-    def extra_norm(self, name: str, x: Node, size: int | None = None) -> Node:
-        """A norm that only some families have."""
-        return self.norm(name, x, size) if f"{name}.weight" in self.tensors else x
+    def own_embedding(self, at: str, index: int, x: Node, inputs: Node) -> Node:
+        size = self.model.layer_input
+        own = self.gather(at + "layer_input", index * size + np.arange(size), inputs)
+        (own,) = self.narrow(index, own)
+        y = self.node(at + "inp_act", Gate("gelu"), self.linear(at + "inp_gate", x, size), own)
+        return self.norm(at + "post_norm", self.linear(at + "proj", y, x.width))
 
-    def bias(self, name: str, rows: int) -> Tensor | None:
-        return self.tensor(f"{name}.bias", rows) if f"{name}.bias" in self.tensors else None
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        tensor = self.tensors.get(name)
-        self.unread.discard(name)
-        if tensor is None or tensor.shape != shape:
-            found = "is missing" if tensor is None else f"has the shape {tensor.shape}"
-            raise QdiffError(
-                f"the tensor {name} {found}, where the header calls for {shape}. "
-                "Download or convert the model again."
-            )
-        return tensor
+    def head(self, x: Node) -> Node:
+        model = self.model
+        name = "output.weight" if self.has("output.weight") else "token_embd.weight"
+        weights = self.tensor(name, model.vocabulary, x.width)
+        bias = self.optional("output.bias", model.vocabulary)
+        last: Pointwise | None = SoftCap(model.logit_cap) if model.logit_cap else None
+        if model.logit_divisor != 1:  # No family has both.
+            last = Scale(1 / model.logit_divisor)
+        tokens = self.wanted if self.narrows_early else 1
+        y = self.matmul("output" if last else "logits", x, weights, bias, tokens)
+        return self.node("logits", last, y) if last else y

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from hashlib import blake2b
 
 import numpy as np
 
@@ -51,12 +52,22 @@ class Tensor:
             yield first, slab
             self.release(slab)
 
-    def take(self, name: str, rows: range | Integers) -> "Tensor":
-        """Some of a matrix's rows, such as one part of a fused matrix. Nothing is copied."""
-        shape = len(rows), self.columns
-        if isinstance(rows, range) and rows.step == 1:
-            return Tensor(name, self.format, shape, self.data[rows.start : rows.stop], self.release)
-        return _PickedRows(name, self, np.asarray(rows))
+    def take(self, name: str, rows: Integers) -> "Tensor":
+        """Some of a matrix's rows, such as one part of a fused matrix. Nothing is copied.
+
+        The same rows are always the same tensor, so that a back end loads them once.
+        """
+        taken: dict[object, Tensor] = vars(self).setdefault("_taken", {})
+        if (key := (name, blake2b(rows.tobytes()).digest())) not in taken:
+            taken[key] = self.pick(name, rows)
+        return taken[key]
+
+    def pick(self, name: str, rows: Integers) -> "Tensor":
+        """As `take`, for rows that nothing will keep."""
+        if (np.diff(rows) != 1).any():
+            return _PickedRows(name, self, rows.astype(np.int32))
+        data = self.data[rows[0] : rows[-1] + 1]
+        return Tensor(name, self.format, (len(rows), self.columns), data, self.release)
 
 
 class _PickedRows(Tensor):
@@ -68,11 +79,11 @@ class _PickedRows(Tensor):
         self._source, self._picked = source, picked
 
     @property
-    def data(self) -> Bytes:  # type: ignore[override]
+    def data(self) -> Bytes:
         return self._source.data[self._picked]
 
-    def take(self, name: str, rows: range | Integers) -> Tensor:
-        return _PickedRows(name, self._source, self._picked[rows])
+    def pick(self, name: str, rows: Integers) -> Tensor:
+        return self._source.pick(name, self._picked[rows])
 
     def slabs(self, weights: int = SLAB_WEIGHTS) -> Iterator[tuple[int, Bytes]]:
         data, step = self._source.data, _slab_rows(weights, self.columns)

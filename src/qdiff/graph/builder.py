@@ -3,6 +3,7 @@
 from qdiff.errors import QdiffError
 from qdiff.files.formats import F16, F32
 from qdiff.files.tensor import Tensor
+from qdiff.graph.experts import ExpertMatMul
 from qdiff.graph.nodes import Graph, Input, Node, result_width
 from qdiff.graph.operation import Op
 from qdiff.graph.products import MatMul, Quantize, Round
@@ -54,14 +55,7 @@ class Builder:
         """`x` after a rounding. Products that round the same input alike share the node."""
         if rounding is None:
             return x
-        op: Op = Round(rounding)
-        if isinstance(rounding, BlockRounding):
-            if x.width % rounding.block:
-                raise QdiffError(
-                    f"{x.name} is {x.width} wide, which {rounding.name} blocks of "
-                    f"{rounding.block} do not divide. Use other numerics."
-                )
-            op = Quantize(rounding) if integers else op
+        op = _rounding(x.name, x.width, rounding, integers)
         if (x.name, op) not in self._roundings:
             name = f"{x.name}~{rounding.name}"
             while name in self._nodes:
@@ -70,14 +64,48 @@ class Builder:
         return self._roundings[x.name, op]
 
     def matmul(self, name: str, x: Node, tensor: Tensor, bias: Tensor | None, tokens: int) -> Node:
+        op, rule = self._product(tensor, bias, tokens)
+        x = self.round(x, rule.activations, integers=not op.weights.format.is_float)
+        return self._rounded(name, rule, op, x)
+
+    def expert_matmul(
+        self,
+        name: str,
+        x: Node,
+        routes: Node,
+        experts: int,
+        tensor: Tensor,
+        bias: Tensor | None,
+        tokens: int,
+    ) -> Node:
+        product, rule = self._product(tensor, bias, tokens)
+        rounding, integers = None, not product.weights.format.is_float
+        if rule.activations:
+            rounding = _rounding(x.name, tensor.columns, rule.activations, integers)
+        return self._rounded(name, rule, ExpertMatMul(product, experts, rounding), x, routes)
+
+    def _product(
+        self, tensor: Tensor, bias: Tensor | None, tokens: int
+    ) -> tuple[MatMul, MatMulRule]:
         if tensor.columns % 32:
             raise QdiffError(
                 f"{tensor.name} has {tensor.columns} columns. qdiff needs a multiple of 32."
             )
         weights, rule = matmul_plan(tensor, self.setup, tokens)
-        x = self.round(x, rule.activations, integers=not weights.format.is_float)
-        op = MatMul(weights, bias, rule.weights, rule.span, rule.half_total)
+        return MatMul(weights, bias, rule.weights, rule.span, rule.half_total), rule
+
+    def _rounded(self, name: str, rule: MatMulRule, op: Op, *inputs: Node) -> Node:
         if rule.result is None:
-            return self.node(name, op, x)
-        product = self.node(f"{name}~unrounded", op, x)
-        return self.node(name, Round(rule.result), product)
+            return self.node(name, op, *inputs)
+        return self.node(name, Round(rule.result), self.node(f"{name}~unrounded", op, *inputs))
+
+
+def _rounding(name: str, width: int, rounding: Rounding, integers: bool) -> Quantize | Round:
+    if not isinstance(rounding, BlockRounding):
+        return Round(rounding)
+    if width % rounding.block:
+        raise QdiffError(
+            f"{name} is {width} wide, which {rounding.name} blocks of {rounding.block} do not "
+            "divide. Use other numerics."
+        )
+    return Quantize(rounding) if integers else Round(rounding)

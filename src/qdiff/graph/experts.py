@@ -139,10 +139,10 @@ class ExpertMatMul(Op):
 
     def expert(self, index: int) -> MatMul:
         weights, bias = self.product.weights, self.product.bias
-        rows = range(index * self.rows, (index + 1) * self.rows)
+        rows = np.arange(index * self.rows, (index + 1) * self.rows)
         if bias is not None:
-            bias = Tensor.from_floats(bias.name, bias.floats()[rows.start : rows.stop])
-        weights = replace(weights, tensor=weights.tensor.take(weights.tensor.name, rows))
+            bias = Tensor.from_floats(bias.name, bias.floats()[rows])
+        weights = replace(weights, tensor=weights.tensor.pick(weights.tensor.name, rows))
         return replace(self.product, weights=weights, bias=bias)
 
     def width(self, *inputs: int) -> int:

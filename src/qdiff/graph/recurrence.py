@@ -159,8 +159,8 @@ class Scan(Recurrence):
         if self.epsilon is not None:
             q, k = recurrence.unit_length(q, self.epsilon), recurrence.unit_length(k, self.epsilon)
         state, corrects = state.reshape(self.heads, self.value_size, -1), self.epsilon is not None
-        tokens = zip(q, k, v, *others, strict=True)
-        y = np.stack([recurrence.scan_step(state, *token, corrects=corrects) for token in tokens])
+        tokens = zip(q, k, v, others[0], others[1], strict=True)
+        y = np.stack([recurrence.scan_step(state, *token, corrects) for token in tokens])
         y = y * f32(self.scale)
         if self.skip:
             y = y + flush(self.skip.floats())[:, None] * v

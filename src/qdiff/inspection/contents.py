@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import Architecture, read_architecture
+from qdiff.families.forward import ForwardPass
 from qdiff.files.model_file import ModelFile
+from qdiff.graph import PAGE
 from qdiff.inspection.roundings import matrices, rounding_words, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
@@ -65,8 +67,11 @@ class ShapeInfo:
     head_size: int
     vocabulary: int
     context: int
-    rope_base: float
+    rope_base: float  # 0 without RoPE.
     epsilon: float
+    recurrent_layers: int = 0
+    experts: int = 0
+    experts_used: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,7 @@ class Inspection:
     memory: tuple[MemoryInfo, ...]
     cache_tokens: int | None
     prompt: PromptInfo | None
+    notes: tuple[str, ...] = ()  # What is passed over, and where engines read the file otherwise.
 
 
 def inspect(
@@ -106,6 +112,7 @@ def inspect(
     file = open_model(model)
     try:
         architecture, problem = read_architecture(file), None
+        ForwardPass(file, architecture, Setup.parse("f32"), 1, 1).build()
     except QdiffError as error:
         architecture, problem = None, str(error)
     tokens = (context or min(architecture.context, USUAL_CONTEXT)) if architecture else None
@@ -128,11 +135,13 @@ def inspect(
         memory=tuple(_memory(file, Setup.parse(form), architecture, tokens) for form in FORMS),
         cache_tokens=tokens,
         prompt=None if prompt is None else _prompt(file, prompt),
+        notes=architecture.notes if architecture else (),
     )
 
 
 def _shape(architecture: Architecture) -> ShapeInfo:
     layers = architecture.layers
+    mixtures = [layer.experts for layer in layers if layer.experts]
     return ShapeInfo(
         layers=len(layers),
         width=architecture.width,
@@ -141,8 +150,11 @@ def _shape(architecture: Architecture) -> ShapeInfo:
         head_size=architecture.head_size,
         vocabulary=architecture.vocabulary,
         context=architecture.context,
-        rope_base=max(layer.rotation.base for layer in layers),
+        rope_base=max((layer.rotation.base for layer in layers if layer.rotation), default=0.0),
         epsilon=architecture.epsilon,
+        recurrent_layers=sum(bool(layer.mixer and not layer.heads) for layer in layers),
+        experts=max((experts.count for experts in mixtures), default=0),
+        experts_used=max((experts.used for experts in mixtures), default=0),
     )
 
 
@@ -174,12 +186,11 @@ def _roundings(file: ModelFile) -> tuple[RoundingInfo, ...]:
 def _memory(
     file: ModelFile, setup: Setup, architecture: Architecture | None, tokens: int | None
 ) -> MemoryInfo:
-    cache = None
-    if architecture and tokens:
-        # `exact` keeps 16-bit integers, and a float32 scale for each head's key and value.
-        head = 2 * architecture.head_size + 4 if setup.is_exact else 4 * architecture.head_size
-        cache = 2 * tokens * head * sum(layer.kv_heads for layer in architecture.layers)
-    return MemoryInfo(str(setup), weight_bytes(file, setup), cache)
+    if not (architecture and tokens):
+        return MemoryInfo(str(setup), weight_bytes(file, setup), None)
+    graph = ForwardPass(file, architecture, setup, 1, 1).build()
+    cache = sum(graph.page_bytes.values()) * tokens // PAGE + sum(graph.state_bytes.values())
+    return MemoryInfo(str(setup), sum(weights.bytes for weights in graph.matrices), cache)
 
 
 def _prompt(file: ModelFile, source: str | Prompt | Iterable[int]) -> PromptInfo:

@@ -1,15 +1,24 @@
 """What a setup does with a file's matrices, without loading them."""
 
+import re
+
+from qdiff.families.architecture import TEXT_TENSORS, read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.graph.builder import matmul_plan
 from qdiff.numerics.setup import Setup
 
+# Tensors of more than one axis that no product reads.
+NO_MATRIX = re.compile(r"per_layer_token_embd|(\.bias|ssm_a|ssm_d|(conv1d|conv|ssm_norm)\.weight)$")
+
 
 def matrices(file: ModelFile) -> list[Tensor]:
     """Those that are multiplied. Embeddings are only looked up, unless they are the head too."""
     looked_up = "token_embd.weight" if "output.weight" in file.tensors else None
-    return [t for t in file.tensors.values() if len(t.shape) > 1 and t.name != looked_up]
+    own = (t for t in file.tensors.values() if t.name.startswith(TEXT_TENSORS))
+    return [
+        t for t in own if len(t.shape) > 1 and t.name != looked_up and not NO_MATRIX.search(t.name)
+    ]
 
 
 def weight_bytes(file: ModelFile, setup: Setup) -> int:
@@ -31,7 +40,7 @@ def rounding_words(tensor: Tensor, setup: Setup, tokens: int) -> str:
 
 def setup_notes(setup: Setup, file: ModelFile) -> list[str]:
     """What a user would not expect of this setup on this file."""
-    notes = []
+    notes = list(read_architecture(file).notes)
     if setup.switch:
         notes.append(f"{setup.switch} is set, so {setup.numerics.name} runs as {setup}.")
     if untuned := sorted({t.format.name for t in matrices(file) if not t.format.is_tuned}):

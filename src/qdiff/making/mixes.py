@@ -5,6 +5,7 @@ from qdiff.files.formats import F16, F32, FORMATS, Format
 
 # The format of most matrices. Any other name is a format, and applies to every matrix.
 MIXES = {"Q4_0": "Q4_0", "Q3_K_M": "Q3_K", "Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K"}
+MIXES["MXFP4_MOE"] = "Q8_0"  # But for the experts.
 
 # For rows that blocks of 256 do not divide.
 NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -13,7 +14,7 @@ NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K"
 FILE_TYPES = {
     **{"F32": 0, "F16": 1, "Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9, "Q2_K": 10},
     **{"Q3_K_M": 12, "Q4_K_M": 15, "Q5_K_M": 17, "Q6_K": 18, "IQ4_NL": 25, "IQ4_XS": 30},
-    **{"BF16": 32},
+    **{"BF16": 32, "MXFP4_MOE": 38},
 }
 
 
@@ -36,6 +37,8 @@ def choose_format(
         return F32
     if quantization not in MIXES:
         wanted = quantization
+    elif quantization == "MXFP4_MOE":
+        wanted = "MXFP4" if len(shape) == 3 else MIXES[quantization]
     elif name == ("token_embd.weight" if tied else "output.weight"):
         wanted = "Q6_K"
     else:
@@ -50,7 +53,8 @@ def _upgrade(mix: str, name: str, layers: int) -> str | None:
     """The wider format that a mix spends on a sensitive matrix."""
     if mix == "Q4_0" or not name.startswith("blk."):
         return None
-    _, number, matrix, _ = name.split(".")
+    _, number, matrix, *_ = name.split(".")
+    matrix = matrix.removesuffix("_exps").removesuffix("_shexp").replace("attn_qkv", "attn_v")
     layer, eighth = int(number), layers // 8
     if mix == "Q3_K_M":
         early = {"attn_v": 2, "ffn_down": layers // 16, "attn_output": 0}

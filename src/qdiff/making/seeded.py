@@ -1,9 +1,8 @@
 """Models with seeded random weights, in real architectures: for benchmarks and for tests."""
 
 import itertools
+import math
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,57 +10,19 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.errors import QdiffError
+from qdiff.families.architecture import read_architecture
+from qdiff.families.dialects import OWN_TENSORS
+from qdiff.families.forward import ForwardPass
 from qdiff.files.formats import F32
+from qdiff.files.model_file import ModelFile
+from qdiff.files.tensor import Tensor
 from qdiff.making.mixes import choose_format, labels
 from qdiff.making.random_weights import random_slabs, random_vector, seeded_tensor
-from qdiff.making.rotation import Llama3Scaling
+from qdiff.making.shapes import OPTIONAL_TENSORS, SHAPES, Shape
 from qdiff.making.writer import PlannedTensor, write_gguf
+from qdiff.numerics.setup import Setup
 
 __all__ = ["SHAPES", "Shape", "seeded_tensor", "write_seeded"]
-
-
-@dataclass(frozen=True)
-class Shape:
-    family: str = "llama"
-    layers: int = 2
-    width: int = 256
-    ffn_width: int = 768
-    heads: int = 4
-    kv_heads: int = 2
-    head_size: int = 64
-    vocabulary: int = 517
-    context: int = 8192
-    tied: bool = False  # Whether the embeddings are also the output head.
-    epsilon: float = 1e-5
-    rope_base: float = 10_000.0
-    rope_scaling: Llama3Scaling | None = None
-    window: int | None = None
-    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)  # Keys to add or change.
-
-
-_LLAMA_3 = Shape(heads=32, kv_heads=8, vocabulary=128_256, rope_base=500_000.0)
-_LATER = Shape(epsilon=1e-6, rope_base=1_000_000.0, ffn_width=512)
-
-SHAPES = {
-    "1b": replace(
-        _LLAMA_3,
-        layers=16,
-        width=2048,
-        ffn_width=8192,
-        context=131_072,
-        tied=True,
-        rope_scaling=Llama3Scaling(32, 8192),
-    ),
-    "8b": replace(_LLAMA_3, layers=32, width=4096, ffn_width=14_336, head_size=128),
-    "llama": Shape(),
-    "llama3": Shape(tied=True, rope_base=500_000.0, rope_scaling=Llama3Scaling(8, 128)),
-    "qwen2": replace(_LATER, family="qwen2", width=512, heads=8),
-    "qwen3": replace(_LATER, family="qwen3", head_size=128, tied=True),
-    # Only every sixth layer sees past the window.
-    "gemma3": replace(
-        _LATER, family="gemma3", layers=6, heads=2, kv_heads=1, head_size=256, tied=True, window=40
-    ),
-}
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -73,6 +34,17 @@ CHAT_TEMPLATE = (
 
 # Enough for attention and the next token to have favourites, as in a trained model.
 GAINS = {"token_embd": 2.0, "output": 2.0, "attn_q": 2.0, "attn_q_norm": 2.5}
+# The mean and the spread of the small tensors that are no norm's weights.
+SPREADS = {
+    **dict.fromkeys(["ssm_conv1d.weight", "conv.weight"], (0.0, 0.5)),
+    "exp_probs_b.bias": (0.0, 0.1),
+    "attn_sinks.weight": (2.0, 1.0),
+}
+# Files are known by their hashes, so the order of a layer's tensors must not follow the graph's.
+ORDER = [
+    *(f"attn_{role}.weight" for role in ("norm", "q", "k", "v", "output")),
+    *(f"ffn_{role}.weight" for role in ("norm", "gate", "up", "down")),
+]
 
 
 def write_seeded(
@@ -88,54 +60,74 @@ def write_seeded(
     if shape.rope_scaling:
         divisors = shape.rope_scaling.divisors(shape.rope_base, shape.head_size)
         tensors.append(_vector("rope_freqs.weight", divisors))
+    if shape.family == "gemma4":  # Only a quarter of the pairs turn.
+        turns = np.arange(shape.head_size // 2) < shape.head_size // 8
+        tensors.append(_vector("rope_freqs.weight", np.where(turns, 1, 1e30).astype(np.float32)))
     return write_gguf(Path(path), metadata | dict(shape.metadata), tensors)
 
 
-def _tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
-    width, ffn = shape.width, shape.ffn_width
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    layer: dict[str, tuple[int, ...]] = {
-        "attn_norm.weight": (width,),
-        "attn_q.weight": (queries, width),
-        "attn_k.weight": (keys, width),
-        "attn_v.weight": (keys, width),
-        "attn_output.weight": (width, queries),
-        "ffn_norm.weight": (width,),
-        "ffn_gate.weight": (ffn, width),
-        "ffn_up.weight": (ffn, width),
-        "ffn_down.weight": (width, ffn),
-    }
-    if shape.family == "qwen2":
-        layer |= {"attn_q.bias": (queries,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
-    if shape.family in ("qwen3", "gemma3"):
-        layer |= dict.fromkeys(["attn_q_norm.weight", "attn_k_norm.weight"], (shape.head_size,))
-    if shape.family == "gemma3":
-        layer |= dict.fromkeys(["post_attention_norm.weight", "post_ffw_norm.weight"], (width,))
+class _Inventory(ForwardPass):
+    """A forward pass that notes each tensor that it asks for."""
 
-    yield "token_embd.weight", (shape.vocabulary, width)
-    for number in range(shape.layers):
-        yield from ((f"blk.{number}.{name}", sizes) for name, sizes in layer.items())
-    yield "output_norm.weight", (width,)
-    if not shape.tied:
-        yield "output.weight", (shape.vocabulary, width)
+    def __init__(self, shape: Shape) -> None:
+        embeddings = _blank("token_embd.weight", (shape.vocabulary, shape.width))
+        file = ModelFile(_settings(shape), {embeddings.name: embeddings})
+        super().__init__(file, read_architecture(file), Setup.parse("f32"), 1, 1)
+        self.extras = OPTIONAL_TENSORS.get(shape.family, "").split()
+        self.extras += [] if shape.tied else ["output.weight"]
+        self.sizes: dict[str, tuple[int, ...]] = {}
+
+    def has(self, name: str) -> bool:
+        return name.split(".", 2 * name.startswith("blk."))[-1] in self.extras
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        self.unread.discard(name)
+        self.sizes[name] = shape
+        return _blank(name, shape)
+
+
+def _blank(name: str, shape: tuple[int, ...]) -> Tensor:
+    """Zeros, in the memory of one row."""
+    row = np.zeros(F32.row_bytes(shape[-1]), np.uint8)
+    return Tensor(name, F32, shape, np.broadcast_to(row, (math.prod(shape[:-1]), len(row))))
+
+
+def _tensors(shape: Shape) -> list[tuple[str, tuple[int, ...]]]:
+    def place(name: str) -> tuple[float, int]:
+        if not name.startswith("blk."):
+            return math.inf if name.startswith("output") else -1, 0
+        _, layer, role = name.split(".", 2)
+        return int(layer), ORDER.index(role) if role in ORDER else len(ORDER)
+
+    (inventory := _Inventory(shape)).build()
+    written = {ours: theirs for theirs, ours in OWN_TENSORS.get(shape.family, {}).items()}
+    return [(written.get(n, n), inventory.sizes[n]) for n in sorted(inventory.sizes, key=place)]
 
 
 def _plan(
     name: str, sizes: tuple[int, ...], shape: Shape, quantization: str, seed: int
 ) -> PlannedTensor:
     role, kind = name.split(".")[-2:]
-    if len(sizes) == 2:
+    count, gain = math.prod(sizes), GAINS.get(role, 1.0)
+    if kind == "ssm_a":  # From heads that remember a hundred tokens to heads that remember one.
+        return _vector(name, -np.ldexp(np.float32(1), np.arange(count) * 3 % 8 - 7).reshape(sizes))
+    if f"{role}.{kind}" in SPREADS:
+        mean, spread = SPREADS[f"{role}.{kind}"]
+    elif kind == "weight" and role.startswith("ffn_gate_inp"):  # No quantizer touches a router.
+        mean, spread = 0.0, 1 / math.sqrt(sizes[-1])
+    elif kind == "weight" and len(sizes) > 1 and role != "ssm_norm":
         format = choose_format(quantization, name, sizes, shape.layers, shape.tied)
-        slabs = random_slabs(name, format, sizes, seed, GAINS.get(role, 1.0))
+        slabs = random_slabs(name, format, (count // sizes[-1], sizes[-1]), seed, gain)
         return PlannedTensor(name, format, sizes, slabs)
-    if kind == "bias":
+    elif kind == "bias":
         mean, spread = 0.0, 0.5
-    elif role == "output_norm" and shape.tied:  # Mixed signs, or each token would predict itself.
-        mean, spread = 0.0, 1.0
+    elif role in ("output_norm", "token_embd_norm") and shape.tied:
+        mean, spread = 0.0, 1.0  # Mixed signs, or each token would predict itself.
     else:
-        gain = GAINS.get(role, 1.0)
+        if (shape.family, role) == ("gemma4", "attn_q_norm"):  # Nothing else scales its scores.
+            gain /= math.sqrt(count)
         mean, spread = gain, gain / 4
-    return _vector(name, random_vector(name, sizes[0], seed, mean, spread))
+    return _vector(name, random_vector(name, count, seed, mean, spread).reshape(sizes))
 
 
 def _vector(name: str, values: Floats) -> PlannedTensor:
@@ -157,6 +149,7 @@ def _settings(shape: Shape) -> dict[str, Any]:
         "rope.freq_base": float(shape.rope_base),
         "rope.dimension_count": shape.head_size,
         "vocab_size": shape.vocabulary,
+        **shape.keys,
     }
     return {"general.architecture": shape.family, "general.name": f"Seeded {shape.family}"} | {
         f"{shape.family}.{key}": value for key, value in settings.items() if value is not None

@@ -25,15 +25,37 @@ class Yarn:
     fast_turns: float = 32.0
     slow_turns: float = 1.0
     gain: float = 1.0  # On top of YaRN's own 1 + 0.1 ln(stretch).
+    whole_pairs: bool = True  # Whether the blend starts and ends at a whole pair.
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Queries grow by `1 + rise * ln(1 + position // period)`."""
+
+    rise: float
+    period: int
+
+
+def yarn_gain(stretch: float, multiplier: float = 1.0) -> float:
+    return 1 + 0.1 * multiplier * _ln(stretch) if stretch > 1 else 1.0
+
+
+@lru_cache(maxsize=256)
+def _ln(x: float) -> float:
+    return float(Decimal(x).ln(Context(prec=40)))
 
 
 @dataclass(frozen=True)
 class Rotation:
-    head_size: int
+    head_size: int  # Or the part of a head that is rotated.
     base: float
     stretch: float = 1.0  # Positions are divided by this.
     divisors: tuple[float, ...] | None = None  # Of each frequency: `rope_freqs.weight`.
     yarn: Yarn | None = None
+    gain: float = 1.0  # Without YaRN, which has its own.
+    temperature: Temperature | None = None
+    # LongRoPE's other divisors, which engines take for short texts. Nothing here does.
+    short_divisors: tuple[float, ...] | None = None
 
     def angles(self, start: int, count: int) -> Floats:
         """Float64 [count, head_size]: each pair's cosine, then each pair's sine."""
@@ -52,7 +74,7 @@ class Rotation:
                 frequency *= kept + (1 - kept) / stretch
                 frequency /= Decimal(self.divisors[pair] if self.divisors else 1)
                 steps.append(int(frequency / TURN * 2**64) % 2**64)
-            gain = (1 + stretch.ln() / 10) * Decimal(self.yarn.gain) if self.yarn else 1
+            gain = (1 + stretch.ln() / 10) * Decimal(self.yarn.gain) if self.yarn else self.gain
         return np.array(steps, np.uint64), float(gain)
 
     def _unstretched(self, log_base: Decimal) -> list[Decimal]:
@@ -64,8 +86,10 @@ class Rotation:
             self.head_size * (yarn.original_context / (Decimal(turns) * TURN)).ln() / (2 * log_base)
             for turns in (yarn.fast_turns, yarn.slow_turns)
         )
-        low, high = max(fast.__floor__(), 0), min(slow.__ceil__(), self.head_size - 1)
-        ramp = ((pair - low) / max(Decimal(high - low), Decimal("0.001")) for pair in pairs)
+        if yarn.whole_pairs:
+            fast, slow = Decimal(fast.__floor__()), Decimal(slow.__ceil__())
+        low, high = max(fast, Decimal(0)), min(slow, Decimal(self.head_size - 1))
+        ramp = ((pair - low) / max(high - low, Decimal("0.001")) for pair in pairs)
         return [1 - min(max(share, Decimal(0)), Decimal(1)) for share in ramp]
 
 
@@ -79,4 +103,8 @@ def _page(rotation: Rotation, page: int) -> Floats:
     for term in range(14, -1, -1):
         cosines = cosines * square + (-1) ** term / factorial(2 * term)
         sines = sines * square + (-1) ** term / factorial(2 * term + 1)
-    return np.hstack([cosines, sines * angles]) * gain
+    table = np.hstack([cosines, sines * angles]) * gain
+    if heat := rotation.temperature:
+        positions = range(page * PAGE, (page + 1) * PAGE)
+        table *= np.array([[1 + heat.rise * _ln(1 + at // heat.period)] for at in positions])
+    return table

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from qdiff.version import __version__
 MIN_CONTEXT = 8
 # What may stand for a file's true answer, best first. Each is far nearer than any engine.
 YARDSTICKS = ("reference", "f32", "exact")
+# How many fields each part of an architecture had when journals were first written.
+FIRST_FIELDS = {"Architecture": 10, "Family": 4, "Layer": 5, "Rotation": 5, "Yarn": 4}
 
 
 @dataclass(frozen=True)
@@ -110,4 +113,23 @@ def fingerprint(files: Sequence[ModelFile], setups: Sequence[str]) -> str:
     """A hash of all that decides the logits. The environment can change what a setup means."""
     models = [(file.sha256(), read_architecture(file)) for file in files]
     parsed = [str(Setup.parse(setup)) for setup in setups]
-    return hashlib.sha256(repr((__version__, models, parsed)).encode()).hexdigest()
+    return hashlib.sha256(_spelled((__version__, models, parsed)).encode()).hexdigest()
+
+
+def _spelled(value: Any) -> str:
+    """`repr`, without the later fields that have their defaults: old journals must still match."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelled, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))}{',' * (len(value) == 1)})"
+    if not is_dataclass(value):
+        return repr(value)
+    kind, all_fields = type(value).__name__, fields(value)
+    first = FIRST_FIELDS.get(kind, len(all_fields))
+    # The rest of a family follows from its name.
+    later = [] if kind == "Family" else all_fields[first:]
+    shown = (
+        *all_fields[:first],
+        *(f for f in later if f.repr and getattr(value, f.name) != f.default),
+    )
+    return f"{kind}({', '.join(f'{f.name}={_spelled(getattr(value, f.name))}' for f in shown)})"

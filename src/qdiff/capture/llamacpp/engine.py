@@ -77,6 +77,8 @@ class LlamaCpp(LocalEngine):
         return self._ask("tokenize", prompt.text.removeprefix(marker), adds_bos)["ids"]
 
     def _begin(self, capacity: int, taps: bool) -> None:
+        # LongRoPE's factors depend on the context's size. This one gets those that qdiff takes.
+        capacity = max(capacity, self._architecture.long_rope_from)
         self._batch, self._microbatch = self._ask("begin", self.context or capacity, taps)["sizes"]
 
     def _split(self, count: int) -> list[int]:

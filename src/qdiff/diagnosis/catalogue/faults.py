@@ -82,7 +82,7 @@ def _rotations(conditions: Conditions) -> list[Rotation]:
     layers = sorted(
         conditions.model.architecture.layers, key=lambda layer: layer.window is not None
     )
-    return list(dict.fromkeys(layer.rotation for layer in layers))
+    return list(dict.fromkeys(layer.rotation for layer in layers if layer.rotation))
 
 
 @fault("norm-epsilon", "Read the epsilon from the file's `attention.layer_norm_rms_epsilon`.")

@@ -67,8 +67,12 @@ def _facts(file: Inspection) -> Iterator[tuple[str, Cell]]:
     if shape := file.shape:
         heads = f"{shape.heads} heads of {shape.head_size} ({shape.kv_heads} for keys and values)"
         yield "shape", f"{counted(shape.layers, 'layer')} of width {shape.width:,}, {heads}"
-        rotation = f"rotation base {shape.rope_base:,.0f}, norm epsilon {shape.epsilon:.3g}"
-        yield "context", f"{shape.context:,} tokens, {rotation}"
+        if shape.recurrent_layers:
+            yield "hybrid", f"{shape.recurrent_layers} layers keep a state in place of a KV cache"
+        if shape.experts:
+            yield "mixture", f"{shape.experts_used} of {shape.experts} experts for each token"
+        rope = f"rotation base {shape.rope_base:,.0f}" if shape.rope_base else "no RoPE"
+        yield "context", f"{shape.context:,} tokens, {rope}, norm epsilon {shape.epsilon:.3g}"
     kind = {"gpt2": "byte-level BPE", "llama": "SentencePiece"}.get(file.tokenizer or "")
     words = [
         (kind or file.tokenizer or "none")
@@ -79,6 +83,7 @@ def _facts(file: Inspection) -> Iterator[tuple[str, Cell]]:
     yield "tokenizer", styled(", ".join(filter(None, words)))
     if file.problem:
         yield "cannot run", styled(file.problem, NOTABLE)
+    yield from (("note", styled(note)) for note in file.notes)
 
 
 def _every_tensor(file: Inspection) -> RenderableType:
