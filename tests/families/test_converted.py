@@ -10,7 +10,10 @@ from support.backends import numpy_model
 from support.family_models import IDS, RECIPES, make
 
 from qdiff.capture import Transformers
+from qdiff.errors import QdiffError
 from qdiff.families.family import FAMILIES
+from qdiff.quality.reference import check_origin, open_reference
+from qdiff.sources import open_model
 
 # llama.cpp looks GELU up in a table of halves, and rounds the ends of gpt-oss's YaRN.
 LOOSE = ("gemma2", "gemma4", "gpt-oss")
@@ -42,6 +45,23 @@ def test_the_reference_gives_transformers_logits(made, name):
     model = numpy_model(made / name / "f32.gguf", "reference")
     assert model.runner.architecture.name == RECIPES[name].architecture
     assert median_gap(model.logits(IDS), np.load(made / name / "logits.npy")) < 3e-4
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_checkpoint_is_a_reference_with_transformers_logits(made, name, tmp_path):
+    folder, file = (
+        shutil.copytree(made / name, tmp_path / name),
+        open_model(made / name / "q8_0.gguf"),
+    )
+    checkpoints.edit_config(folder, model_type=RECIPES[name].model_type)
+    check_origin(file, name, reference := open_reference(str(folder), file), name)
+    logits = numpy_model(reference, "f32").logits(IDS)
+    assert median_gap(logits, np.load(folder / "logits.npy")) < 3e-4
+
+
+def test_another_models_checkpoint_is_no_reference(made):
+    with pytest.raises(QdiffError, match=r"does not fit .*: the tensor .* was made from"):
+        open_reference(str(made / "gemma4"), open_model(made / "gemma4-experts" / "q8_0.gguf"))
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -54,7 +54,7 @@ def with_tied_routers(file):
 def model_of(backend, seeded, case):
     shape, quantization, *tied = case.split()
     file = open_model(seeded(shape, quantization))
-    return model_on(backend, with_tied_routers(file) if tied else file, "exact:2")
+    return model_on(backend, with_tied_routers(file) if tied else file, "exact")
 
 
 def test_every_family_has_a_digest():

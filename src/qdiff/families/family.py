@@ -51,7 +51,12 @@ _QWEN_HYBRID = Family(
 ).with_keys({"full_attention_interval": 4, "ssm.v_head_reordered": True})
 _LFM2 = Family(global_every=0, recurrence="convolution", experts="instead")
 _NEMOTRON = Family(
-    activation="relu2", recurrence="mamba", rotates=False, one_block_a_layer=True, experts="instead"
+    pairing="neighbours",  # Nothing is rotated, but the converter orders Q and K for it.
+    activation="relu2",
+    recurrence="mamba",
+    rotates=False,
+    one_block_a_layer=True,
+    experts="instead",
 ).with_keys({"expert_gating_func": SIGMOID, "expert_weights_norm": False})
 
 FAMILIES = {

@@ -64,33 +64,35 @@ class Tensor:
 
     def pick(self, name: str, rows: Integers) -> "Tensor":
         """As `take`, for rows that nothing will keep."""
-        if (np.diff(rows) != 1).any():
-            return _PickedRows(name, self, rows.astype(np.int32))
-        data = self.data[rows[0] : rows[-1] + 1]
-        return Tensor(name, self.format, (len(rows), self.columns), data, self.release)
+        shape = len(rows), self.columns
+        if type(self) is Tensor and (np.diff(rows) == 1).all():
+            return Tensor(name, self.format, shape, self.data[rows[0] : rows[-1] + 1], self.release)
+        rows = rows.astype(np.int32)
+        return GatheredRows(name, self.format, shape, lambda some: self.read(rows[some]))
+
+    def read(self, rows: Integers) -> Bytes:
+        """A copy of these rows, whose mapped pages are then released."""
+        data = self.data[rows]
+        self.release(self.data[rows.min() : rows.max() + 1])
+        return data
 
 
-class _PickedRows(Tensor):
+class GatheredRows(Tensor):
     """Rows that lie apart. They are gathered a slab at a time, so that a load holds them once."""
 
-    def __init__(self, name: str, source: Tensor, picked: Integers) -> None:
-        shape = len(picked), source.columns
-        self.__dict__.update(name=name, format=source.format, shape=shape, release=source.release)
-        self._source, self._picked = source, picked
+    def __init__(
+        self, name: str, format: Format, shape: tuple[int, ...], read: Callable[[Integers], Bytes]
+    ) -> None:
+        vars(self).update(name=name, format=format, shape=shape, release=lambda _: None, read=read)
 
     @property
     def data(self) -> Bytes:
-        return self._source.data[self._picked]
-
-    def pick(self, name: str, rows: Integers) -> Tensor:
-        return self._source.pick(name, self._picked[rows])
+        return self.read(np.arange(self.rows))
 
     def slabs(self, weights: int = SLAB_WEIGHTS) -> Iterator[tuple[int, Bytes]]:
-        data, step = self._source.data, _slab_rows(weights, self.columns)
+        step = _slab_rows(weights, self.columns)
         for first in range(0, self.rows, step):
-            picked = self._picked[first : first + step]
-            yield first, data[picked]
-            self._source.release(data[picked.min() : picked.max() + 1])
+            yield first, self.read(np.arange(first, min(first + step, self.rows)))
 
 
 def _slab_rows(weights: int, columns: int) -> int:

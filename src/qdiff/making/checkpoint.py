@@ -3,6 +3,8 @@
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from qdiff.files.tensor import Tensor
 from qdiff.making.config import Config, read_config
 from qdiff.making.download import checkpoint_folder
 from qdiff.making.folder import read_json, read_weights, weight_files
+from qdiff.making.like_gguf import like_gguf, takes
 from qdiff.making.names import gguf_name
 from qdiff.making.vocabulary import read_vocabulary
 from qdiff.progress import Progress
@@ -19,13 +22,22 @@ from qdiff.progress import Progress
 _NOT_TEXT_WEIGHTS = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
 
 
-def open_checkpoint(source: str | os.PathLike[str], progress: Progress | None = None) -> ModelFile:
+def open_checkpoint(
+    source: str | os.PathLike[str], progress: Progress | None = None, like: ModelFile | None = None
+) -> ModelFile:
     """Map the safetensors in a folder, or those of a model on the hub.
 
+    A family whose config.json qdiff does not read takes its header from the GGUF `like`.
     The result lists its tokens but cannot tokenize: tokenizer.json does not name its pre-tokenizer.
     """
     folder, label = checkpoint_folder(source, progress), os.fspath(source)
-    config = read_config(read_json(folder / "config.json"), label)
+    written = read_json(folder / "config.json")
+    if like and takes(written, like):
+        paths = weight_files(folder)
+        weights = [_aligned(tensor) for path in paths for tensor in read_weights(path)]
+        file = like_gguf(weights, written, like, label)
+        return _whole(folder, {**file.metadata}, {**file.tensors}, paths)
+    config = read_config(written, label)
     paths = weight_files(folder)
     tensors = {}
     for path in paths:
@@ -41,8 +53,14 @@ def open_checkpoint(source: str | os.PathLike[str], progress: Progress | None = 
     if config.rope_divisors is not None:
         tensors["rope_freqs.weight"] = Tensor.from_floats("rope_freqs.weight", config.rope_divisors)
 
+    return _whole(folder, config.metadata, tensors, paths)
+
+
+def _whole(
+    folder: Path, metadata: dict[str, Any], tensors: dict[str, Tensor], paths: list[Path]
+) -> ModelFile:
     size = tensors["token_embd.weight"].rows
-    metadata = config.metadata | {f"{config.family}.vocab_size": size}
+    metadata = metadata | {f"{metadata['general.architecture']}.vocab_size": size}
     if (folder / "tokenizer.json").exists():
         metadata |= read_vocabulary(folder / "tokenizer.json", size)
     return ModelFile(metadata, tensors, tuple(paths))
@@ -69,8 +87,12 @@ def _convert(tensor: Tensor, config: Config, source: str) -> Tensor:
         # Gemma multiplies by one plus a norm's weight. Its GGUFs hold that sum.
         shifted = config.family == "gemma3" and role.endswith("norm")
         return Tensor.from_floats(name, values + 1 if shifted else values)
-    if order is None and not tensor.data.ctypes.data % tensor.format.block_bytes:
-        return replace(tensor, name=name)
-    copy = tensor.data.copy() if order is None else tensor.data[order]
-    tensor.release(tensor.data)
-    return Tensor(name, tensor.format, tensor.shape, copy)
+    if order is None:
+        return replace(_aligned(tensor), name=name)
+    return Tensor(name, tensor.format, tensor.shape, tensor.read(order))
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if not tensor.data.ctypes.data % tensor.format.block_bytes:
+        return tensor
+    return Tensor(tensor.name, tensor.format, tensor.shape, tensor.read(np.arange(tensor.rows)))

@@ -7,12 +7,12 @@ from functools import cache
 def gguf_name(module: str, architecture: str) -> str | None:
     """`blk.3.attn_q` for `model.layers.3.self_attn.q_proj`. None if the family has no such part."""
     # A model with a vision tower nests its text model, and a bare decoder has no prefix at all.
-    path = re.sub(r"\A((language_)?model\.)*", "", module)
+    path = re.sub(r"\A((language_)?model\.|backbone\.)*", "", module)
     layer = re.match(r"layers\.(\d+)\.", path)
     if layer:
         path = "layers.0." + path[layer.end() :]
     names = _names(architecture)
-    name = names.get(f"model.{path}") or names.get(path)
+    name = names.get(f"model.{path}") or names.get(path) or names.get(f"backbone.{path}")
     return name.replace("blk.0.", f"blk.{layer[1]}.") if name and layer else name
 
 

@@ -103,7 +103,8 @@ def _do(job: Job, task: Task, threads: int) -> Floats:
 
 @functools.lru_cache(maxsize=1)
 def _worker(job: Job, threads: int) -> Worker:
-    files = [open_reference(job.reference), *map(open_model, job.models)]
+    files = list(map(open_model, job.models))
+    files.insert(0, open_reference(job.reference, files[0]))
     if fingerprint(files, (job.reference_setup, *job.setups)) != job.fingerprint:
         raise QdiffError(f"{socket.gethostname()} has other files or another version of qdiff.")
     return Worker(job, files, threads)

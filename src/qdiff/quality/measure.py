@@ -79,7 +79,7 @@ def measure_quality(
 
     with nullcontext() if ray is None else cluster.connected(ray):
         label = os.fspath(reference)
-        original = open_reference(label, progress)
+        original = open_reference(label, next(iter(files.values())), progress)
         for name, file in files.items():
             check_origin(file, name, original, label)
         everything = [original, *files.values()]

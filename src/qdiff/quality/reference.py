@@ -4,8 +4,10 @@ import os
 
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
+from qdiff.families.dialects import standard
 from qdiff.files.model_file import ModelFile
 from qdiff.making.checkpoint import open_checkpoint
+from qdiff.making.like_gguf import BORROWED
 from qdiff.making.vocabulary import NORMAL
 from qdiff.progress import Progress
 from qdiff.sources import DEMO_PREFIX, open_model, resolve
@@ -15,14 +17,14 @@ TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 OPTIONAL = ("output.weight", "rope_freqs.weight")
 
 
-def open_reference(source: str, progress: Progress | None = None) -> ModelFile:
-    """A checkpoint's folder or name on the hub, or else a GGUF."""
+def open_reference(source: str, like: ModelFile, progress: Progress | None = None) -> ModelFile:
+    """A checkpoint's folder or name on the hub, or else a GGUF. `like` was made from it."""
     if source.endswith(".safetensors"):
         raise QdiffError(f"{source} is only a checkpoint's weights. Give the folder that holds it.")
     is_file = os.path.isfile(source)  # noqa: PTH113
     if is_file or source.endswith(".gguf") or source.startswith(DEMO_PREFIX):
         return open_model(resolve(source, progress))
-    return open_checkpoint(source, progress)
+    return open_checkpoint(source, progress, like)
 
 
 def check_origin(file: ModelFile, name: str, reference: ModelFile, source: str) -> None:
@@ -64,7 +66,11 @@ def _other_shape(file: ModelFile, reference: ModelFile) -> str | None:
         "depth": (len(ours.layers), len(theirs.layers)),
         "head size": (ours.head_size, theirs.head_size),
     }
-    for name in sorted({*file.tensors, *reference.tensors} - {"token_embd.weight", *OPTIONAL}):
+    file, reference = standard(file), standard(reference)
+    names = {*file.tensors, *reference.tensors} - ours.passed_over - theirs.passed_over
+    if BORROWED in reference.metadata:  # Its tensors fit that header, under names of their own.
+        names &= file.tensors.keys() & reference.tensors.keys()
+    for name in sorted(names - {"token_embd.weight", *OPTIONAL}):
         tensors = file.tensors.get(name), reference.tensors.get(name)
         shapes = [tensor.shape if tensor else "absent" for tensor in tensors]
         sizes[name] = shapes[0], shapes[1]
