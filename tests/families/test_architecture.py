@@ -60,7 +60,7 @@ def test_a_bad_or_unsupported_value_is_named(gemma, key, value, message):
     [
         ("rope_freqs.weight", np.ones(5)),
         ("rope_freqs.weight", np.zeros(128)),
-        ("blk.0.attn_q.scale", np.ones(1)),
+        ("blk.0.attn_q.lora_a", np.ones(1)),
     ],
 )
 def test_a_tensor_that_cannot_be_honoured_is_named(gemma, name, values):

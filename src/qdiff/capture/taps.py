@@ -15,6 +15,9 @@ class Taps:
     def __init__(self, file: ModelFile, architecture: Architecture) -> None:
         self._forward = ForwardPass(file, architecture, Setup.parse("f32"), 1, 1)
         self._widths = {node.name: node.width for node in self._forward.build().nodes}
+        for name in [name for name in self._widths if name.endswith("~unscaled")]:
+            if not name.startswith("logits"):  # Engines show such a product before its scale.
+                del self._widths[name.removesuffix("~unscaled")]
         for index, layer in enumerate(architecture.layers):
             if layer.query_rotation:  # Engines scale the queries after RoPE, and qdiff within it.
                 del self._widths[f"blk.{index}.rope_q"]

@@ -15,7 +15,6 @@ from qdiff.comparison.sides import side_of
 from qdiff.engine.model import GREEDY, Model
 from qdiff.engine.runner import Runner
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import MatMul
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
@@ -56,10 +55,9 @@ class SetupRunner:
         )
         self.anchor = self.anchor or run
         decoded = len(ticks) > 1 and not self.follows
-        nodes = model.runner.graph().nodes
         cost = Cost(
             statistics.median(np.diff(ticks).tolist()) if decoded else None,
-            sum(w.bytes for w in {n.op.weights for n in nodes if isinstance(n.op, MatMul)}),
+            sum(weights.bytes for weights in model.runner.graph().matrices),
         )
         shared = run if self._covers_anchor(run) else self.on_shared_tokens(model)
         side = replace(side_of(name, run, self.tokenizer), shared=shared, setup=setup, cost=cost)

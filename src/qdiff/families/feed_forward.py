@@ -8,7 +8,18 @@ from qdiff.families.architecture import Layer
 from qdiff.families.family import Activation
 from qdiff.families.parts import Parts, constant, runs
 from qdiff.families.sizes import Experts
-from qdiff.graph import Add, ClampedGate, Combine, Gate, Node, Pointwise, Route, SquaredRelu
+from qdiff.graph import (
+    Add,
+    ClampedGate,
+    Combine,
+    Gate,
+    Multiply,
+    Node,
+    Pointwise,
+    Route,
+    SquaredRelu,
+)
+from qdiff.numerics.exact import BLOCK
 
 ACTIVATIONS: dict[Activation, Pointwise] = {
     "silu": Gate("silu"),
@@ -68,10 +79,9 @@ def _mixture(parts: Parts, at: str, experts: Experts, x: Node, routed: Node) -> 
 def _routes(parts: Parts, at: str, experts: Experts, x: Node) -> Node:
     logits = parts.linear(at + "ffn_gate_inp", x, experts.count)
     scales = np.full(experts.count, experts.scale, np.float32)
-    if not parts.has(at + "ffn_down_exps.bias") and (
-        own := parts.optional(at + "ffn_down_exps.scale", experts.count)
-    ):
-        scales *= own.floats()
+    is_linear = not parts.has(at + "ffn_down_exps.bias")
+    if is_linear and (own := parts.scales(at + "ffn_down_exps", experts.count)) is not None:
+        scales *= own
     route = Route(
         experts.used,
         experts.scoring,
@@ -91,7 +101,15 @@ def _slots(parts: Parts, at: str, experts: Experts, x: Node, routes: Node) -> No
     def product(name: str, y: Node, rows: int, columns: int) -> Node:
         weights = parts.tensor(f"{name}.weight", count, rows, columns)
         bias = parts.optional(f"{name}.bias", count, rows)
-        return parts.expert_matmul(name, y, routes, count, weights, bias, parts.tokens)
+        if bias or name.endswith("down_exps") or (scales := parts.scales(name, count)) is None:
+            return parts.expert_matmul(name, y, routes, count, weights, bias, parts.tokens)
+        y = parts.expert_matmul(f"{name}~unscaled", y, routes, count, weights, None, parts.tokens)
+        # Each slot's scale is looked up as the bias of experts that have no weights.
+        zeros = parts.gather(f"{name}~zeros", np.full(BLOCK, -1), routes)
+        empty = constant(f"{name}.scale", np.zeros((count * rows, BLOCK)))
+        bias = constant(f"{name}.scale", np.repeat(scales, rows))
+        own = parts.expert_matmul(f"{name}~scales", zeros, routes, count, empty, bias, parts.tokens)
+        return parts.node(name, Multiply(), y, own)
 
     names = [at + "ffn_gate_exps", at + "ffn_up_exps"][-ACTIVATIONS[activation].inputs :]
     if len(names) == 2 and parts.has(at + "ffn_gate_up_exps.weight"):

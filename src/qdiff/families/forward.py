@@ -125,6 +125,6 @@ class ForwardPass(Parts):
         last: Pointwise | None = SoftCap(model.logit_cap) if model.logit_cap else None
         if model.logit_divisor != 1:  # No family has both.
             last = Scale(1 / model.logit_divisor)
-        tokens = self.wanted if self.narrows_early else 1
-        y = self.matmul("output" if last else "logits", x, weights, bias, tokens)
+        self.tokens = self.wanted if self.narrows_early else 1
+        y = self.product("output" if last else "logits", "output", x, weights, bias)
         return self.node("logits", last, y) if last else y

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from qdiff.arrays import Array, Integers
+from qdiff.arrays import Array, Floats, Integers
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import Architecture
 from qdiff.families.dialects import standard
 from qdiff.families.rope import FACTORS
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
-from qdiff.graph import Gather, Node, Norm
+from qdiff.graph import Gather, Node, Norm, Scale, Shift
 from qdiff.graph.builder import Builder
 from qdiff.numerics.exact import BLOCK
 from qdiff.numerics.setup import Setup
@@ -55,14 +55,29 @@ class Parts(Builder):
 
     def linear(self, name: str, x: Node, rows: int) -> Node:
         weights = self.tensor(f"{name}.weight", rows, x.width)
-        return self.matmul(name, x, weights, self.optional(f"{name}.bias", rows), self.tokens)
+        return self.product(name, name, x, weights, self.optional(f"{name}.bias", rows))
 
     def split(self, name: str, x: Node, shares: Shares) -> list[Node]:
         """A product for each part of a fused matrix. A row's bits depend on no other row."""
         return [
-            self.matmul(tap, x, weights, bias, self.tokens)
+            self.product(tap, name, x, weights, bias)
             for tap, weights, bias in self.cut(name, shares, x.width)
         ]
+
+    def product(self, tap: str, name: str, x: Node, weights: Tensor, bias: Tensor | None) -> Node:
+        if (scale := self.scales(name, 1)) is None:
+            return self.matmul(tap, x, weights, bias, self.tokens)
+        y = self.matmul(f"{tap}~unscaled", x, weights, None, self.tokens)
+        y = self.node(f"{tap}~scaled" if bias else tap, Scale(float(scale[0])), y)
+        return self.node(tap, Shift(bias), y) if bias else y
+
+    def scales(self, name: str, count: int) -> Floats | None:
+        """The factor of a whole matrix, or of each expert's, as NVFP4 files have them."""
+        if name.endswith("ffn_gate_inp"):  # Gemma 4 keeps a norm's weights under that name.
+            return None
+        self.unread.discard(f"{name}.input_scale")  # For hardware that rounds inputs to 4 bits.
+        scales = self.optional(f"{name}.scale", count)
+        return scales.floats() if scales else None
 
     def cut(
         self, name: str, shares: Shares, columns: int, *experts: int

@@ -15,7 +15,7 @@ from qdiff.backends.cpu.options import choose_threads
 from qdiff.engine.model import Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import MatMul
+from qdiff.graph import ExpertMatMul, MatMul
 from qdiff.numerics.setup import Setup
 from qdiff.sources import open_model
 from qdiff.speed.llama_bench import LlamaBench, Workload
@@ -163,7 +163,9 @@ class _Timer:
         )
 
     def _seconds(self, calls: list[list[int]]) -> float:
-        self.session.keep_prefix(self.ids[: self.work.depth])
+        prefix = self.ids[: self.work.depth]
+        if (kept := self.session.keep_prefix(prefix)) < len(prefix):  # A state cannot be cut back.
+            self.session.feed(prefix[kept:], last=0)
         start = time.perf_counter()
         for ids in calls:
             self.session.feed(ids, last=1)
@@ -171,4 +173,9 @@ class _Timer:
 
     def step_bytes(self) -> int:
         nodes = self.model.runner.graph().nodes
-        return sum(node.op.weights.bytes for node in nodes if isinstance(node.op, MatMul))
+        dense = sum(node.op.weights.bytes for node in nodes if isinstance(node.op, MatMul))
+        return dense + sum(
+            op.product.weights.bytes // op.experts * (node.width // op.rows)
+            for node in nodes
+            if isinstance(op := node.op, ExpertMatMul)
+        )
