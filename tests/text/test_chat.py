@@ -1,6 +1,7 @@
 import datetime
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jinja2
@@ -139,3 +140,25 @@ def test_a_template_that_runs_away_or_fails_gives_one_line(template, cause, monk
 def test_a_long_message_is_within_the_limits():
     text = "long é " * 1_000_000
     assert chat.render("{{ messages[0].content }}", [{"role": "user", "content": text}]) == text
+
+
+def test_threads_get_their_own_texts_while_others_break_the_limits():
+    template = "{{ messages[0].content * times }}"
+
+    def render(number):
+        times = 1 << 30 if number % 40 == 0 else 2
+        try:
+            return chat.render(template, [{"content": f"{number} "}], {"times": times})
+        except QdiffError as error:
+            return "memory" in str(error)
+
+    with ThreadPoolExecutor(8) as threads:
+        texts = list(threads.map(render, range(120)))
+    assert texts == [number % 40 == 0 or f"{number} " * 2 for number in range(120)]
+
+
+def test_a_render_leaves_nothing_for_the_next():
+    chat.render("{% set secret = messages[0].content %}{% set ns = namespace(a=secret) %}", HELLO)
+    with pytest.raises(QdiffError, match="namespace"):
+        chat.render("{% set range.kept = messages[0].content %}", HELLO)
+    assert chat.render("{{ secret }}{{ ns }}{{ range.kept }}", HELLO) == ""

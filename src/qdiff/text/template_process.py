@@ -10,7 +10,7 @@ import json
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 
@@ -50,6 +50,7 @@ def _compiler() -> Callable[[str], Any]:
 
     def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
         # Jinja's own filter escapes HTML and sorts keys; that of transformers does neither.
+        value = list(value) if isinstance(value, Iterator) else value  # as llama.cpp allows
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
     # Immutable, so that one render can leave nothing for the next.

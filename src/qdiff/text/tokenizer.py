@@ -106,7 +106,7 @@ class Tokenizer:
         if not 0 <= token < len(self):
             raise QdiffError(f"there is no token {token}. Give ids from 0 to {len(self) - 1}.")
         text = self._tokens[token]
-        match self._vocabulary.kinds[token]:
+        match self._vocabulary.kinds.item(token):  # NumPy's scalars are slow to compare.
             case Kind.NORMAL if self._byte_level:
                 return spelled_bytes(text)
             # Ollama calls them normal.

@@ -2,10 +2,12 @@
 
 from qdiff.text.replies.formats import ReplyFormat, reply_format
 from qdiff.text.replies.grammar import grammar_tokenizer, reply_grammar
-from qdiff.text.replies.parser import Content, Reasoning, Reply, ReplyParser, ToolCall, parse_reply
+from qdiff.text.replies.parser import Reply, ReplyParser, parse_reply
+from qdiff.text.replies.splitter import Content, Event, Reasoning, ToolCall
 
 __all__ = [
     "Content",
+    "Event",
     "Reasoning",
     "Reply",
     "ReplyFormat",

@@ -67,6 +67,16 @@ class Cursor:
             raise (Unfinished if "Unterminated" in str(error) else Malformed)(error) from None
         return value
 
+    def skip_json(self) -> None:
+        """Passes over an array or an object, if a valid one comes next."""
+        try:
+            if self.sees("[") or self.sees("{"):
+                self.json()
+        except Unfinished:
+            raise
+        except Malformed:
+            pass
+
     def items(self, item: Callable[[], T], closes: str) -> list[T]:
         """A list with commas, up to and with its closing bracket."""
         found = []

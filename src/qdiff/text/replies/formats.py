@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from qdiff.text.replies.syntax import GemmaCall, JsonCall, NamedJson, PythonCall, Syntax, TaggedCall
+from qdiff.text.replies.gemma import GemmaCall
+from qdiff.text.replies.syntax import JsonCall, NamedJson, PythonCall, Syntax, TaggedCall
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class CallFormat:
 class ReasoningFormat:
     opens: str
     closes: str
+    # Control tokens that its models leave in an answer, where reasoning may also start again.
+    strays: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,11 @@ CALL_FORMATS = (
         "qwen3-coder", ("<tool_call>", "<function=", "<parameter="),
         "<tool_call>", _XML, "</tool_call>", pad="\n", also_opens=("<function=",),
     ),
-    CallFormat("seed", ("<seed:tool_call>",), "<seed:tool_call>", _XML, "</seed:tool_call>", "\n"),
+    CallFormat(
+        "seed", ("<seed:tool_call>",), "<seed:tool_call>",
+        replace(_XML, key=("<parameter=", ">"), value=("", "</parameter>\n")),
+        "</seed:tool_call>", pad="\n",
+    ),
     CallFormat(
         "glm4.5", ("<tool_call>", "</arg_key>\n<arg_value>"), "<tool_call>",
         TaggedCall("", "\n", ("<arg_key>", "</arg_key>\n"), ("<arg_value>", "</arg_value>\n")),
@@ -95,7 +102,8 @@ CALL_FORMATS = (
         "[TOOL_CALLS]", NamedJson(between="[ARGS]", before_id="[CALL_ID]"), short_ids=True,
     ),
     CallFormat(
-        "mistral-nemo", ("[TOOL_CALLS]",), "[TOOL_CALLS]", JsonCall(), joins=_LIST, short_ids=True
+        "mistral-nemo", ("[TOOL_CALLS]",),
+        "[TOOL_CALLS]", JsonCall(with_id=True), joins=_LIST, short_ids=True,
     ),
     CallFormat(
         "granite3", ("<|start_of_role|>", "<|tool_call|>"),
@@ -116,7 +124,7 @@ CALL_FORMATS = (
         _CALLS_BEGIN, NamedJson(_BEGIN, _SEP, _END), _CALLS_END, joins=("", "", ""),
     ),
     CallFormat(
-        "hermes", ("<tool_call>", "arguments"), "<tool_call>", JsonCall(), "</tool_call>", pad="\n"
+        "hermes", ("<tool_call>", '"arguments'), "<tool_call>", JsonCall(), "</tool_call>", "\n"
     ),
     CallFormat(
         "llama3", ("<|start_header_id|>", '{"name": function name, "parameters"'),
@@ -126,7 +134,7 @@ CALL_FORMATS = (
 
 # A template that has either marker is of this format.
 REASONING_FORMATS = (
-    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("<|channel>thought", "<channel|>", strays=("<|channel>", "<channel|>")),
     ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningFormat("<seed:think>", "</seed:think>"),
     ReasoningFormat("<think>", "</think>"),

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from qdiff.errors import QdiffError
 from qdiff.text.messages import Schema, Tool, checked_tools
 from qdiff.text.replies.formats import CallFormat, ReplyFormat
+from qdiff.text.replies.harmony import HARMONY_TURN
 from qdiff.text.replies.lark import Lark
-from qdiff.text.replies.parser import HARMONY_TURN
 from qdiff.text.replies.syntax import json_arguments
 from qdiff.text.tokenizer import Tokenizer
 
@@ -65,7 +65,8 @@ def _calls(lark: Lark, form: CallFormat, tools: Sequence[Tool], parallel: bool) 
         lark.text(after + form.pad + form.closes),
     )
     block = lark.rule(f"{start} {calls} {end}")
-    return f'{block} ("\\n"? {block})*' if several and not form.joins else block
+    more = f'("\\n"? {block})*' if several and not form.joins else ""
+    return f'{block} {more} "\\n"?'
 
 
 def _harmony(lark: Lark, prompt: str, tools: Sequence[Tool], answers: Sequence[str]) -> str:

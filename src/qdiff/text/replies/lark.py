@@ -50,6 +50,10 @@ class Lark:
         # As one terminal, since the lexer never goes back to where the body should have ended.
         return self.terminal(f"({body}) {self.text(end)}")
 
+    def single_quoted(self, schema: Schema) -> str:
+        """A string of Python's that needs no escapes."""
+        return self.terminal(rf'''"'" ({_string(schema)} & /[^'\\\n]*/) "'"''')
+
     def json(self, schema: Any, tool: Tool | None = None) -> str:
         """JSON under a schema: a whole answer, or else a part of a call of `tool`."""
         schema = dict(schema) if isinstance(schema, Mapping) else {}
