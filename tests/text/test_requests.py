@@ -31,7 +31,6 @@ def as_sent(calls):
         "google-gemma-4-31B-it",
         "openai-gpt-oss-120b",
         "GLM-4.7-Flash",
-        "LFM2.5-8B-A1B",
         "ibm-granite-granite-4.0",
         "meta-llama-Llama-3.1-8B-Instruct",
     ],
