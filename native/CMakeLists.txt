@@ -26,7 +26,7 @@ if(QDIFF_SANITIZE)
 endif()
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  blocks.cpp module.cpp platform.cpp pool.cpp program.cpp)
+  blocks.cpp module.cpp platform.cpp pool.cpp products.cpp program.cpp)
 target_compile_options(_native PRIVATE ${flags})
 target_compile_definitions(_native PRIVATE
   QDIFF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -46,19 +46,28 @@ struct FloatScope {
   std::optional<DefaultFloats> floats;
 };
 
-// Binds a plain struct, built from its fields in order.
-template <class T, class... Fields>
-void record(nb::module_& module, const char* name) {
-  nb::class_<T>(module, name).def("__init__", [](T* self, Fields... fields) {
-    new (self) T{std::move(fields)...};
-  });
-}
+using Floats = Array<const float, 1>;
 
 // A vector of weights, padded with zeros to `multiple`.
-std::vector<float> floats(Array<const float, 1> values, int multiple) {
+std::vector<float> floats(Floats values, int multiple) {
   std::vector<float> copy(values.data(), values.data() + values.size());
   copy.resize(ceil_div(int(copy.size()), multiple) * multiple);
   return copy;
+}
+
+template <class Field>
+Field kept(Field field) {
+  return field;
+}
+std::vector<float> kept(Floats values) { return floats(values, 1); }
+
+// Binds a plain struct, built from its fields in order. Python's None is an empty `optional`.
+template <class T, class... Fields>
+void record(nb::module_& module, const char* name) {
+  nb::class_<T>(module, name)
+      .def(
+          "__init__", [](T* self, Fields... fields) { new (self) T{kept(std::move(fields))...}; },
+          (void(sizeof(Fields)), nb::arg().none())...);
 }
 
 // The best rate, in bytes a second, at which the machine's threads read `bytes` of memory.
@@ -109,18 +118,22 @@ void bind_operations(nb::module_& m) {
   record<AttentionShape, int, int, int, float, int>(m, "AttentionShape");
   record<ops::Round, Value, Value, Rounding, bool>(m, "Round");
   record<ops::Last, Value, Value>(m, "Last");
-  record<ops::Attention, Value, Value, Value, Value, int, AttentionShape, CacheType>(m,
-                                                                                     "Attention");
+  record<ops::Attention, Value, Value, Value, Value, int, AttentionShape, CacheType, Floats,
+         std::optional<ops::Row>>(m, "Attention");
+  record<ops::Experts, ops::MatMul, Value, int, std::optional<Rounding>>(m, "Experts");
+  record<Convolution, int, int, bool>(m, "Convolution");
+  record<ops::Convolve, Value, Value, int, Convolution, Floats, Floats>(m, "Convolve");
+  record<ScanShape, int, int, int, int, bool, bool, float, float>(m, "ScanShape");
+  record<ops::Scan, Value, Value, Value, Value, int, ScanShape, Floats>(m, "Scan");
   nb::class_<ops::Row>(m, "Row").def(
-      "__init__", [](ops::Row* self, const Machine& machine, const std::string& kernel,
-                     std::vector<Value> inputs, Value y, std::vector<int32_t> integers,
-                     Array<const float, 1> values) {
+      "__init__",
+      [](ops::Row* self, const Machine& machine, const std::string& kernel,
+         std::vector<Value> inputs, Value y, std::vector<int32_t> integers, Floats values) {
         new (self) ops::Row(machine, kernel, inputs, y, integers, floats(values, 1));
       });
   nb::class_<ops::MatMul>(m, "MatMul")
-      .def("__init__", [](ops::MatMul* self, Value x, Value y, const Matrix& matrix,
-                          Array<const float, 1> bias, int bits, WeightRounding rounding, int span,
-                          bool half_total) {
+      .def("__init__", [](ops::MatMul* self, Value x, Value y, const Matrix& matrix, Floats bias,
+                          int bits, WeightRounding rounding, int span, bool half_total) {
         if (!(bits ? matrix.format.multiply_integers : matrix.format.multiply_floats) || span < 1) {
           throw std::invalid_argument("no kernel takes these weights with these activations");
         }
@@ -180,15 +193,17 @@ NB_MODULE(_native, m) {
           "run",
           [](Program& self, const std::vector<Array<const float, 2>>& inputs,
              const std::vector<Array<float, 2>>& outputs, std::optional<const Blocks*> pages,
-             const std::vector<std::tuple<std::vector<int>, int, int, int>>& parts) {
+             std::optional<const Blocks*> states,
+             const std::vector<std::tuple<std::vector<int>, int, int, int, int>>& parts) {
             std::vector<void*> external;
             for (const auto& input : inputs) external.push_back(const_cast<float*>(input.data()));
             for (const auto& output : outputs) external.push_back(output.data());
             std::vector<Segment> segments;
-            for (const auto& [own, start, tokens, wanted] : parts)
-              segments.push_back({own, start, tokens, wanted});
+            for (const auto& [own, state, start, tokens, wanted] : parts)
+              segments.push_back({own, state, start, tokens, wanted});
             const Unlocked unlocked;
-            return self.run(external, pages.value_or(nullptr), std::move(segments));
+            return self.run(external, pages.value_or(nullptr), states.value_or(nullptr),
+                            std::move(segments));
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 }

@@ -7,8 +7,7 @@
 namespace qdiff {
 namespace {
 
-constexpr int kTokensPerTask = 4;  // Of row operations. Fewer are quicker on one thread.
-constexpr int kTilesPerTask = 4;
+constexpr int kTilesPerTask = 4, kChannelsPerTask = 512;
 
 const Kernels& find_kernels(const std::string& isa) {
   for (const Kernels* kernels : usable_kernels()) {
@@ -27,6 +26,12 @@ const Entry& find_named(const Entry* table, int count, const std::string& name) 
 
 // The pages that a segment reads and writes.
 int pages_of(const Segment& segment) { return (segment.start + segment.tokens - 1) / kTile + 1; }
+
+RowCall call_of(const ops::Row& op, float* y, const Arithmetic& arithmetic) {
+  return {
+      {},        {}, y, op.y.width, op.integers.data(), int(op.integers.size()), op.floats.data(),
+      arithmetic};
+}
 
 }  // namespace
 
@@ -71,16 +76,22 @@ Program::Program(std::shared_ptr<Machine> machine, bool exact, int external,
     owned_.push_back(std::make_unique<Memory>(bytes * kStepTokens));
     buffers_.push_back(owned_.back()->data());
   }
+  size_t token_room = 0;
+  for (const Stage& stage : stages_) {
+    const auto* experts = std::get_if<std::vector<ops::Experts>>(&stage);
+    if (experts) token_room = std::max(token_room, experts->front().token_bytes());
+  }
+  slot_inputs_ = std::make_unique<Memory>(token_room * kStepTokens);
 }
 
-bool Program::run(const std::vector<void*>& external, const Blocks* pages,
+bool Program::run(const std::vector<void*>& external, const Blocks* pages, const Blocks* states,
                   std::vector<Segment> segments) {
   std::lock_guard lock(machine_->busy);
   const DefaultFloats floats;
   tokens_ = wanted_ = 0;
   addresses_.clear();
   for (const Segment& segment : segments) {
-    const auto& [own, start, tokens, wanted] = segment;
+    const auto& [own, state, start, tokens, wanted] = segment;
     if (start < 0 || tokens < 1 || tokens > kStepTokens - tokens_ || wanted < 0 ||
         wanted > tokens) {
       throw std::invalid_argument("a segment does not fit its step");
@@ -90,7 +101,7 @@ bool Program::run(const std::vector<void*>& external, const Blocks* pages,
     for (int i = 0; i < pages_of(segment); i++) addresses_.push_back(pages->block(own.at(i)));
   }
   addresses_.push_back(addresses_.empty() ? nullptr : addresses_.back());
-  segments_ = std::move(segments), pages_ = pages;
+  segments_ = std::move(segments), pages_ = pages, states_ = states;
   std::copy(external.begin(), external.end(), buffers_.begin());
   overflowed_ = false;
   for (const Stage& stage : stages_) std::visit([this](const auto& work) { run(work); }, stage);
@@ -99,23 +110,13 @@ bool Program::run(const std::vector<void*>& external, const Blocks* pages,
 
 void Program::run(const ops::Chain& chain) {
   const int count = tokens(std::visit([](const auto& op) { return op.y; }, chain.front()));
-  machine_->pool.run(ceil_div(count, kTokensPerTask), [&](int task) {
-    const int first = task * kTokensPerTask;
-    for (int token = first; token < std::min(count, first + kTokensPerTask); token++) {
-      for (const auto& step : chain) std::visit([&](const auto& op) { run(op, token); }, step);
-    }
+  for_tokens(count, [&](int token) {
+    for (const auto& step : chain) std::visit([&](const auto& op) { run(op, token); }, step);
   });
 }
 
 void Program::run(const ops::Row& op, int token) {
-  RowCall call{{},
-               {},
-               row(op.y, token),
-               op.y.width,
-               op.integers.data(),
-               int(op.integers.size()),
-               op.floats.data(),
-               arithmetic_};
+  RowCall call = call_of(op, row(op.y, token), arithmetic_);
   for (size_t i = 0; i < op.inputs.size(); i++) {
     call.inputs[i] = row(op.inputs[i], token);
     call.input_widths[i] = op.inputs[i].width;
@@ -141,30 +142,47 @@ void Program::run(const ops::Last& op) {
   }
 }
 
-void Program::run(const std::vector<ops::MatMul>& matmuls) {
-  products_.clear();
-  int panels = 0;
-  for (const ops::MatMul& op : matmuls) {
-    const Matrix& matrix = op.matrix;
-    products_.push_back({matrix.data, matrix.rows, matrix.columns, tokens(op.x),
-                         op.bias.empty() ? nullptr : op.bias.data(), arithmetic_.floor,
-                         row(op.y, 0), op.activation_bits ? quantized(op.x) : Quantized{},
-                         op.activation_bits == 16, row(op.x, 0), op.weight_rounding, op.span,
-                         op.half_total});
-    panels += ceil_div(matrix.rows, kPanelRows);
+void Program::find_runs(std::initializer_list<Value> inputs, Value y, int state,
+                        size_t state_floats) {
+  if (!states_) throw std::invalid_argument("a recurrence needs a state");
+  const size_t offset = states_->offset(state, state_floats * sizeof(float));
+  runs_.clear();
+  int first = 0;
+  for (const Segment& segment : segments_) {
+    auto* own = reinterpret_cast<float*>(states_->block(segment.state) + offset);
+    Run& run = runs_.emplace_back(Run{{}, row(y, first), own, segment.tokens, segment.start == 0});
+    std::transform(inputs.begin(), inputs.end(), run.inputs,
+                   [&](Value x) { return row(x, first); });
+    first += segment.tokens;
   }
-  if (!products_.front().tokens) return;
-  machine_->pool.run(panels, [&](int panel) {
-    int i = 0;
-    for (int own; panel >= (own = ceil_div(products_[i].rows, kPanelRows)); i++) panel -= own;
-    const FormatKernels& format = matmuls[i].matrix.format;
-    (matmuls[i].activation_bits ? format.multiply_integers : format.multiply_floats)(products_[i],
-                                                                                     panel);
+}
+
+void Program::run(const ops::Convolve& op) {
+  Convolution shape = op.shape;
+  shape.weights = op.weights.data(), shape.bias = data_or_null(op.bias);
+  find_runs({op.x}, op.y, op.state, size_t(shape.taps - 1) * shape.channels);
+  const int strips = ceil_div(shape.channels, kChannelsPerTask);
+  machine_->pool.run(int(runs_.size()) * strips, [&](int task) {
+    const int first = task % strips * kChannelsPerTask;
+    const int end = std::min(shape.channels, first + kChannelsPerTask);
+    kernels_.convolve(shape, runs_[task / strips], first, end, arithmetic_);
+  });
+}
+
+void Program::run(const ops::Scan& op) {
+  ScanShape shape = op.shape;
+  shape.skip = data_or_null(op.skip);
+  find_runs({op.x, op.decays, op.betas}, op.y, op.state, size_t(op.y.width) * shape.key_size);
+  machine_->pool.run(int(runs_.size()) * shape.heads, [&](int task) {
+    kernels_.scan(shape, runs_[task / shape.heads], task % shape.heads, arithmetic_);
   });
 }
 
 void Program::run(const ops::Attention& op) {
-  const AttentionShape& shape = op.shape;
+  std::optional<RowCall> cap;
+  AttentionShape shape = op.shape;
+  shape.sinks = data_or_null(op.sinks);
+  if (op.cap) shape.cap = &cap.emplace(call_of(*op.cap, nullptr, arithmetic_));
   const AttentionKernels& kernels = kernels_.attention[int(op.type)];
   Pool& pool = machine_->pool;
 
@@ -204,14 +222,13 @@ void Program::run(const ops::Attention& op) {
   const int tasks = int(queries_.size());
   const bool uneven = tasks % pool.threads() && tasks < 4 * pool.threads();
   if (tokens_ == 1 && uneven && segments_[0].start >= kTilesPerTask * kTile) {
-    return attend_by_tiles(op);
+    return attend_by_tiles(op, shape);
   }
   pool.run(tasks, [&](int task) { kernels.attend(queries_[task], arithmetic_); });
 }
 
 // One token, deep in its context, with too few heads to keep the threads busy.
-void Program::attend_by_tiles(const ops::Attention& op) {
-  const AttentionShape& shape = op.shape;
+void Program::attend_by_tiles(const ops::Attention& op, const AttentionShape& shape) {
   const AttentionKernels& kernels = kernels_.attention[int(op.type)];
   const int position = segments_[0].start, first_tile = shape.first_seen(position) / kTile;
   const int tiles = position / kTile + 1 - first_tile, runs = ceil_div(tiles, kTilesPerTask);
@@ -226,7 +243,7 @@ void Program::attend_by_tiles(const ops::Attention& op) {
     kernels.share_tiles(queries, first_tile + from, first_tile + to, tiles, out, arithmetic_);
   });
   machine_->pool.run(shape.heads, [&](int head) {
-    kernels.join_tiles(share(head, 0), tiles, shape, row(op.y, 0) + head * shape.head_size,
+    kernels.join_tiles(share(head, 0), tiles, shape, head, row(op.y, 0) + head * shape.head_size,
                        arithmetic_);
   });
 }

@@ -3,6 +3,7 @@
 
 #include "caches.h"
 #include "panel.h"
+#include "pointwise.h"
 
 namespace qdiff::QDIFF_ISA {
 
@@ -19,9 +20,10 @@ struct Running {
   float peak, mass;
   Floats mix[kMaxHeadSize / kLanes];
 
-  INLINE void start(int size) {
-    peak = -kInfinity, mass = 0;
-    for (int i = 0; i < size / kLanes; i++) mix[i] = Floats{};
+  INLINE void start(const AttentionShape& shape, int head) {
+    peak = shape.sinks ? shape.sinks[2 * head] : -kInfinity;
+    mass = shape.sinks ? shape.sinks[2 * head + 1] : 0;
+    for (int i = 0; i < shape.head_size / kLanes; i++) mix[i] = Floats{};
   }
 
   // `share` is a mix of values, then its `Share`.
@@ -42,12 +44,24 @@ struct Running {
   }
 };
 
-static void join_tiles(const float* shares, int count, const AttentionShape& shape, float* out,
-                       const Arithmetic& arithmetic) {
+static void join_tiles(const float* shares, int count, const AttentionShape& shape, int head,
+                       float* out, const Arithmetic& arithmetic) {
   Running running;
-  running.start(shape.head_size);
+  running.start(shape, head);
   for (int i = 0; i < count; i++) running.join(shares + i * shape.share_floats(), shape.head_size);
   running.finish(shape.head_size, arithmetic.floor, out);
+}
+
+// Scores are not flushed.
+static void cap_scores(const RowCall& cap, float* scores, int count) {
+  pointwise({{scores},
+             {count},
+             scores,
+             count,
+             cap.integers,
+             cap.integer_count,
+             cap.floats,
+             {0, nullptr}});
 }
 
 template <class Cache>
@@ -97,9 +111,10 @@ struct Attention {
 
   // The shares of R queries in one tile, `stride` floats apart. The queries' positions ascend.
   template <int R>
-  static void share(const Query* queries, int size, const uint8_t* tile, int position,
-                    const uint8_t* ahead, float* out, size_t stride) {
+  static void share(const Query* queries, const AttentionShape& shape, const uint8_t* tile,
+                    int position, const uint8_t* ahead, float* out, size_t stride) {
     constexpr int kColumns = kRowVectors * kLanes;
+    const int size = shape.head_size;
     const auto* keys = reinterpret_cast<const Unit*>(tile);
     const Unit* values = keys + matrix_units(size);
     const auto* scales = reinterpret_cast<const float*>(values + matrix_units(size));
@@ -121,6 +136,8 @@ struct Attention {
         }
       }
     }
+
+    if (shape.cap) cap_scores(*shape.cap, reinterpret_cast<float*>(odds), R * kTile);
 
     Share shares[R];
     const bool masks = queries[R - 1].from > position || queries[0].to < position + kTile;
@@ -183,8 +200,8 @@ struct Attention {
     for (int i = first; i < end; i += kQueriesAtOnce) {
       // The first queries fetch the next tile.
       const uint8_t* ahead = i == first ? next : own;
-      kByCount[smaller(kQueriesAtOnce, end - i) - 1](queries + i, all.shape->head_size, own,
-                                                     tile * kTile, ahead, out + i * stride, stride);
+      kByCount[smaller(kQueriesAtOnce, end - i) - 1](queries + i, *all.shape, own, tile * kTile,
+                                                     ahead, out + i * stride, stride);
     }
   }
 
@@ -194,7 +211,9 @@ struct Attention {
     Running running[kQueryBlock];
     alignas(64) float shares[kQueryBlock * (kMaxHeadSize + 16)];
     prepare(all, queries, arithmetic);
-    for (int i = 0; i < all.count; i++) running[i].start(size);
+    for (int i = 0, group = all.shape->group(); i < all.count; i++) {
+      running[i].start(*all.shape, all.kv_head * group + (all.first + i) % group);
+    }
     for (int tile = queries[0].from / kTile; tile * kTile < queries[all.count - 1].to; tile++) {
       int first = 0, end = all.count;  // Those that see some of this tile.
       while (queries[first].to <= tile * kTile) first++;

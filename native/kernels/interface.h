@@ -10,7 +10,7 @@ namespace qdiff {
 
 constexpr int kStepTokens = 256;  // The most tokens in a step.
 constexpr int kPanelRows = 32;    // Rows of a matrix in one task. Matrices are padded to this.
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 576, kMaxExperts = 512, kMaxTaps = 8, kMaxKeySize = 256;
 constexpr int kMaxRowInputs = 4, kMaxInstructions = 96;  // Of a row operation, and a formula.
 constexpr int kQueryBlock = 48;                          // Queries in one attention task.
 
@@ -85,6 +85,7 @@ struct Product {
   const float* bias;  // Or null.
   float floor;
   float* out;
+  const int* places;  // Each token's row in `out`, or null if they are in order.
   // With integer activations:
   Quantized codes;
   bool wide;  // 16 bits, or else 8.
@@ -105,10 +106,14 @@ struct FormatKernels {
   void (*multiply_floats)(const Product&, int panel);
 };
 
+struct RowCall;
+
 struct AttentionShape {
   int heads, kv_heads, head_size;
   float scale;
-  int window;  // 0 for none.
+  int window;                    // 0 for none.
+  const float* sinks = nullptr;  // For each head, its first peak and mass.
+  const RowCall* cap = nullptr;  // A formula for each score. Only its integers and floats are set.
 
   int group() const { return heads / kv_heads; }
   int first_seen(int position) const {
@@ -138,15 +143,36 @@ struct AttentionKernels {
   // The same in two passes, so that threads can share one query's tiles: [query][tile][share].
   void (*share_tiles)(const Queries&, int first_tile, int end_tile, int tiles, float* shares,
                       const Arithmetic&);
-  void (*join_tiles)(const float* shares, int count, const AttentionShape&, float* out,
+  void (*join_tiles)(const float* shares, int count, const AttentionShape&, int head, float* out,
                      const Arithmetic&);
 };
 
 enum class CacheType { exact, f32, f16 };
 
+// One sequence's tokens in a step, as a recurrence takes them.
+struct Run {
+  const float* inputs[3];
+  float *y, *state;
+  int tokens;
+  bool is_new;  // Its state is not yet zero.
+};
+
+// The fields of graph/recurrence.py's classes.
+struct Convolution {
+  int channels, taps;
+  bool silu;
+  const float *weights = nullptr, *bias = nullptr;
+};
+struct ScanShape {
+  int heads, key_heads, key_size, value_size;
+  bool corrects, tiled;
+  float epsilon, scale;
+  const float* skip = nullptr;
+};
+
 // One token's share of a row operation.
 struct RowCall {
-  const float* inputs[kMaxRowInputs];
+  const float* inputs[kMaxRowInputs];  // Null after the last.
   int input_widths[kMaxRowInputs];
   float* y;
   int width;  // Of `y`.
@@ -179,6 +205,9 @@ struct Kernels {
   // One token each.
   void (*quantize)(const float* x, int width, const Rounding&, Quantized y, const Arithmetic&);
   void (*round)(const float* x, int width, const Rounding&, float* y, const Arithmetic&);
+
+  void (*convolve)(const Convolution&, const Run&, int first_channel, int end, const Arithmetic&);
+  void (*scan)(const ScanShape&, const Run&, int head, const Arithmetic&);
 
   // Reads memory as fast as this instruction set can, for the benchmark's ceiling.
   uint32_t (*read)(const uint8_t* memory, size_t bytes);

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "matmul_floats.h"
 #include "matmul_integers.h"
+#include "recurrence.h"
 #include "rounding.h"
 #include "rows.h"
 
@@ -49,6 +50,8 @@ extern const Kernels kKernels = {
     sizeof kRowKernels / sizeof kRowKernels[0],
     quantize,
     round,
+    convolve,
+    scan,
     read,
 };
 

@@ -60,6 +60,8 @@ INLINE Floats flush(Floats x, float floor) {
   return Floats(Ints(x) & ~(magnitude(x) < splat(floor)));
 }
 
+INLINE float flush(float x, float floor) { return __builtin_fabsf(x) < floor ? 0 : x; }
+
 // Compared as integers, where a NaN is the largest of all.
 INLINE float largest_magnitude(const float* x, int count) {
   Ints top{};
@@ -96,6 +98,10 @@ INLINE Floats exp2(Floats x) {
   value = value * fraction + 1.0f;
   return value * Floats((Words(shifted) - 1) << 23);
 }
+
+// As numerics/activations.py has them.
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp2(-(x * kLog2E))); }
+INLINE Floats silu(Floats x) { return x / (1.0f + exp2(-(x * kLog2E))); }
 
 INLINE float sum_of_squares(const float* x, int count) {
   Floats lanes[256 / kLanes] = {};

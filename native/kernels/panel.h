@@ -51,7 +51,8 @@ INLINE void prefetch(const uint8_t* from, int bytes) {
 // Writes one token's results for a panel, with their bias.
 INLINE void write_panel(const Product& product, int panel, int token, const Floats* totals) {
   const int first = panel * kPanelRows, count = smaller(kPanelRows, product.rows - first);
-  float* out = product.out + size_t(token) * product.rows + first;
+  const size_t place = product.places ? product.places[token] : token;
+  float* out = product.out + place * product.rows + first;
   Floats results[kPanelTiles];
   UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
     Floats total = totals[tile];

@@ -3,6 +3,7 @@
 
 #include "math.h"
 #include "pointwise.h"
+#include "routing.h"
 
 namespace qdiff::QDIFF_ISA {
 
@@ -30,15 +31,21 @@ static void rope(const RowCall& call) {
   float* y = call.y;
   // Each value becomes itself times a cosine, plus its partner times a signed sine.
   float cosines[kMaxHeadSize], sines[kMaxHeadSize];
-  const int half = head_size / 2;
+  const int rotated = call.input_widths[1], half = rotated / 2;
   for (int pair = 0; pair < half; pair++) {
     const int first = neighbours ? 2 * pair : pair, second = first + (neighbours ? 1 : half);
     cosines[first] = cosines[second] = angles[pair];
     sines[first] = -angles[half + pair];
     sines[second] = angles[half + pair];
   }
+  const int in_vectors = half % kLanes ? 0 : rotated;
   for (int head = 0; head < width; head += head_size) {
-    for (int i = 0; i < head_size; i += kLanes) {
+    for (int i = in_vectors; i < rotated; i++) {
+      const float partner = x[head + (neighbours ? i ^ 1 : i < half ? i + half : i - half)];
+      y[head + i] = flush(x[head + i] * cosines[i] + partner * sines[i], floor);
+    }
+    for (int i = rotated; i < head_size; i++) y[head + i] = x[head + i];
+    for (int i = 0; i < in_vectors; i += kLanes) {
       const Floats own = load<Floats>(x + head + i);
       const auto couples = Vector<uint64_t, kLanes / 2>(own);
       const Floats partner = neighbours ? Floats(couples << 32 | couples >> 32)
@@ -60,10 +67,8 @@ static void gather(const RowCall& call) {
 
 // backends/cpu/rows.py gives each its integers and floats.
 constexpr RowKernel kRowKernels[] = {
-    {"pointwise", pointwise},
-    {"norm", norm},
-    {"rope", rope},
-    {"gather", gather},
+    {"pointwise", pointwise}, {"norm", norm},   {"rope", rope},
+    {"gather", gather},       {"route", route}, {"combine", combine},
 };
 
 }  // namespace qdiff::QDIFF_ISA

@@ -8,7 +8,7 @@ _VARIANTS = {*(f"Attention-{i}" for i in range(3, 7)), *(f"Rope-{i}" for i in ra
 
 # By back end: "Kind" for all of an operation's cases, or "Kind-2" for its third.
 GAPS = {
-    "cpu": _NEW | _VARIANTS,
+    "cpu": set(),
     "cuda": _NEW | _VARIANTS,
     "webgpu": _NEW | _VARIANTS,
 }

@@ -6,23 +6,20 @@ from typing import Any
 import numpy as np
 
 import qdiff._native as _native
-from qdiff import graph as ops
 from qdiff.arrays import Floats
 from qdiff.backends.cpu.blocks import CpuBlocks
 from qdiff.backends.cpu.options import choose_isa, choose_threads
-from qdiff.backends.cpu.plan import ROW_OPS, plan
+from qdiff.backends.cpu.plan import plan
 from qdiff.backends.cpu.rows import ROW_KERNELS
-from qdiff.backends.interface import Pool, Segment, entry_for, require_kernels
+from qdiff.backends.cpu.stages import STAGES, Stages
+from qdiff.backends.interface import Cache, Pool, Segment, entry_for, require_kernels
 from qdiff.errors import QdiffError
-from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights
 from qdiff.host import cpu_name
 from qdiff.numerics import exact
-from qdiff.numerics.rounding import INT16, Q8_0, BlockRounding, Rounding
 
-MAX_POSITIONS = 1 << 30  # The executor counts positions in 32 bits.
-STAGE_OPS = ops.Quantize, ops.Round, ops.MatMul, ops.Attention, ops.Last  # Each has its own struct.
+NO_CACHE = Cache(Pool(None, None))  # For a graph with no state.
 
 
 class CpuBackend:
@@ -40,9 +37,7 @@ class CpuBackend:
         self.matrices: dict[Weights, Any] = {}
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
-        if isinstance(node.op, ops.Attention | ops.Rope) and not node.op.is_plain:
-            return False
-        return type(node.op) in STAGE_OPS or entry_for(ROW_KERNELS, node.op) is not None
+        return type(node.op) in STAGES or entry_for(ROW_KERNELS, node.op) is not None
 
     def compile(self, graph: Graph) -> "CpuProgram":
         require_kernels(graph, "the CPU", self.has_kernel)
@@ -74,11 +69,9 @@ class CpuBackend:
 class CpuProgram:
     def __init__(self, graph: Graph, backend: CpuBackend) -> None:
         self.graph, self.is_exact = graph, graph.arithmetic == "exact"
-        self._machine, self._matrices, self._plan = backend.machine, backend.matrices, plan(graph)
-        stages = []
-        for nodes in self._plan.stages:
-            stage = [self._operation(node) for node in nodes]
-            stages.append(stage if isinstance(nodes[0].op, (*ROW_OPS, ops.MatMul)) else stage[0])
+        self._plan = plan(graph)
+        builder = Stages(graph, self._plan.buffers, backend.machine, backend.matrices)
+        stages = [builder.build(nodes) for nodes in self._plan.stages]
         external = len(self._plan.inputs) + len(self._plan.outputs)
         self._program = _native.Program(
             backend.machine, self.is_exact, external, self._plan.token_bytes, stages
@@ -95,72 +88,20 @@ class CpuProgram:
             )
             for node in self._plan.outputs
         }
-        paged = bool(self.graph.page_bytes)
+        paged, recurs = bool(self.graph.page_bytes), bool(self.graph.state_bytes)
+        caches = [s.cache if paged or recurs else NO_CACHE for s in segments]
         finite = self._program.run(
             [inputs[node.name] for node in self._plan.inputs],
             list(values.values()),
-            segments[0].cache.pool.pages.native if paged else None,
-            [(s.cache.pages if paged else [], s.start, s.tokens, s.wanted) for s in segments],
+            caches[0].pool.pages.native if paged else None,
+            caches[0].pool.states.native if recurs else None,
+            [
+                (cache.pages, cache.state, s.start, s.tokens, s.wanted)
+                for cache, s in zip(caches, segments, strict=True)
+            ],
         )
         if self.is_exact and not finite:
             raise QdiffError(exact.NOT_FINITE)
         return {
             name: values[name] if name in values else inputs[name] for name in self.graph.outputs
         }
-
-    def _operation(self, node: Node) -> Any:
-        values = [self._value(name) for name in (*node.inputs, node.name)]
-        match op := node.op:
-            case ops.Quantize() | ops.Round():
-                return _native.Round(*values, _rounding(op.rounding), isinstance(op, ops.Quantize))
-            case ops.MatMul():
-                source = self.graph.named[node.inputs[0]].op
-                bits = (
-                    (16 if source.rounding == INT16 else 8)
-                    if isinstance(source, ops.Quantize)
-                    else 0
-                )
-                matrix, rounding = (
-                    self._matrices[op.weights],
-                    _native.WeightRounding[op.weight_rounding],
-                )
-                return _native.MatMul(
-                    *values, matrix, self._vector(op.bias), bits, rounding, op.span, op.half_total
-                )
-            case ops.Attention():
-                window = min(op.window or 0, MAX_POSITIONS)
-                shape = _native.AttentionShape(
-                    op.heads, op.kv_heads, op.head_size, op.scale, window
-                )
-                cache = _native.CacheType["exact" if self.is_exact else op.cache]
-                return _native.Attention(*values, op.layer, shape, cache)
-            case ops.Last():
-                return _native.Last(*values)
-        arguments = entry_for(ROW_KERNELS, op)
-        assert arguments is not None
-        kernel, integers, floats = arguments(op, [self._vector(tensor) for tensor in op.vectors])
-        *inputs, y = values
-        floats = np.ascontiguousarray(floats, np.float32)
-        return _native.Row(self._machine, kernel, inputs, y, list(map(int, integers)), floats)
-
-    def _value(self, name: str) -> Any:
-        width = self.graph.named[name].width
-        return _native.Value(self._plan.buffers[name], width, name in self.graph.narrow)
-
-    def _vector(self, tensor: Tensor | None) -> Floats:
-        values = np.empty(0, np.float32) if tensor is None else tensor.floats()
-        return exact.flush(values) if self.is_exact else values
-
-
-def _rounding(rounding: Rounding) -> Any:
-    blocks = rounding if isinstance(rounding, BlockRounding) else Q8_0
-    return _native.Rounding(
-        _native.RoundingKind["blocks" if blocks is rounding else rounding.name],
-        blocks.block,
-        blocks.limit,
-        blocks.lopsided,
-        _native.FromExtreme[blocks.from_extreme],
-        blocks.ties == "away",
-        blocks.half_scale,
-        _native.Totals[blocks.totals],
-    )

@@ -37,7 +37,10 @@ def plan(graph: Graph) -> Plan:
 
 
 def _stages(graph: Graph) -> list[list[Node]]:
-    """Runs of row operations, and runs of products that do not read each other."""
+    """Runs of row operations, and runs of products that do not read each other.
+
+    Products by expert share a stage only if they can share their sorted inputs.
+    """
     stages: list[list[Node]] = []
     for node in graph.nodes:
         if not node.inputs:
@@ -55,6 +58,9 @@ def _joins(node: Node, stage: list[Node], graph: Graph) -> bool:
         return False
     if isinstance(node.op, ops.MatMul) and isinstance(first.op, ops.MatMul):
         return all(other.name not in node.inputs for other in stage)
+    if isinstance(node.op, ops.ExpertMatMul) and isinstance(first.op, ops.ExpertMatMul):
+        a, b = ((op.experts, op.columns, op.rounding) for op in (node.op, first.op))
+        return node.inputs == first.inputs and a == b
     return isinstance(node.op, ROW_OPS) and isinstance(first.op, ROW_OPS)
 
 
