@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from qdiff.errors import QdiffError as QdiffError
     from qdiff.inspection.contents import inspect as inspect
     from qdiff.numerics.sampling import Sampling as Sampling
+    from qdiff.numerics.scores import Score as Score
     from qdiff.quality.measure import measure_quality as measure_quality
     from qdiff.quality.results import Quality as Quality
     from qdiff.reports.html.save import save_html as save_html
@@ -50,6 +51,7 @@ _HOMES = {
     "QdiffError": "errors",
     "Quality": "quality.results",
     "Sampling": "numerics.sampling",
+    "Score": "numerics.scores",
     "Session": "engine.session",
     "Step": "engine.generation",
     "bench": "speed.measure",

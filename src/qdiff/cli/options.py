@@ -2,7 +2,14 @@
 
 import datetime
 import re
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import (
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    Namespace,
+    _ArgumentGroup,
+)
+from functools import partial
 from pathlib import Path
 
 from qdiff.cli import STATUS
@@ -104,6 +111,10 @@ def add_prompt(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="start with the BOS token, or do not (default: as the file says)",
     )
+    add_template(group)
+
+
+def add_template(group: _ArgumentGroup) -> None:
     group.add_argument(
         "--date", type=_date, metavar="YYYY-MM-DD", help="today, for templates that print it"
     )
@@ -199,10 +210,16 @@ def add_sampling(parser: ArgumentParser) -> None:
     group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1, off")
     group.add_argument("--min-p", type=float, default=0.0, metavar="P", help="default: 0, off")
     group.add_argument("-s", "--seed", type=int, default=0, metavar="N", help="default: 0")
+    penalty = partial(group.add_argument, type=float, default=0.0, metavar="X")
+    penalty("--repeat-penalty", default=1.0, help="default: 1, off")
+    penalty("--repeat-last-n", type=int, default=64, metavar="N", help="default: 64; -1 is all")
+    penalty("--presence-penalty", help="default: 0, off")
+    penalty("--frequency-penalty", help="default: 0, off")
 
 
 def sampling_of(args: Namespace) -> Sampling:
-    return Sampling(args.temp, args.top_k, args.top_p, args.min_p, args.seed)
+    repeats = args.repeat_penalty, args.repeat_last_n, args.presence_penalty, args.frequency_penalty
+    return Sampling(args.temp, args.top_k, args.top_p, args.min_p, args.seed, *repeats)
 
 
 def add_requirement(parser: ArgumentParser) -> None:

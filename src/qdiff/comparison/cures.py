@@ -9,6 +9,7 @@ from qdiff.comparison.causes import dequantized, plain
 from qdiff.comparison.results import Cure, Side
 from qdiff.comparison.setups import SetupRunner
 from qdiff.comparison.sides import pair_of, side_of
+from qdiff.engine.choosing import Chooser
 from qdiff.engine.model import Model
 from qdiff.numerics.presets import EXACT, GPU_FLOAT, NUMERICS
 from qdiff.numerics.sampling import Sampling
@@ -54,8 +55,8 @@ def against_one_batch(cure: str, side: Side, name: str, model: Model, sampling: 
     logits = replay(model, replace(own, batch_sizes=np.array([len(own.tokens)])))
     chosen = own.generated
     if not own.followed:
-        steps = range(len(logits))
-        chosen = [sampling.choose(row_of(logits, step), len(prompt) + step) for step in steps]
+        choose = Chooser(sampling, model.tokenizer, model.vocabulary_size, len(prompt))
+        chosen = [choose(row_of(logits, i), prompt + chosen[:i]) for i in range(len(logits))]
     fork = first_difference(chosen, own.generated)
     chosen = chosen if fork is None else chosen[: fork + 1]
     run = Run(

@@ -10,15 +10,18 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.engine.cache import KvCache
+from qdiff.engine.choosing import Chooser
 from qdiff.engine.generation import Generation, Step, collect, steps_of
 from qdiff.engine.lock import FairLock
 from qdiff.engine.requests import Job, Request
 from qdiff.engine.runner import Runner
 from qdiff.engine.scheduler import Scheduler
+from qdiff.engine.scoring import score_steps
 from qdiff.engine.session import Session, call, checked_ids, feed_together
 from qdiff.errors import QdiffError, require_count
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
+from qdiff.numerics.scores import Score
 from qdiff.numerics.setup import Setup
 from qdiff.sources import open_model
 from qdiff.text.tokenizer import Tokenizer
@@ -101,6 +104,13 @@ class Model:
         """`logits` for sequences of any lengths, run together."""
         prompts = [self._checked(ids) for ids in batch]
         return feed_together([self.session(len(ids)) for ids in prompts], prompts, last)
+
+    def score(self, ids: Iterable[int], last: int | None = None, *, top: int = 0) -> list[Score]:
+        """The log-probability of each id but the first, or of the `last` few. Holds no logits."""
+        tokens = checked_ids(ids, self.vocabulary_size, self.context + 1)  # The last is not fed.
+        require_count("last", last := len(tokens) if last is None else last)
+        require_count("top", top)
+        return [one for block in score_steps(self.session(), tokens, last, top) for one in block]
 
     def taps(self, ids: Iterable[int], names: Iterable[str]) -> dict[str, Floats]:
         """`logits` and the named values inside the forward pass, each [len(ids), width]."""
@@ -229,7 +239,7 @@ class Model:
         return Job(
             prompt,
             min(max_tokens, room + 1 - len(prompt)),  # The last token is not fed.
-            lambda logits, tokens: sampling.choose(logits, len(tokens)),
+            Chooser(sampling, self.tokenizer, self.vocabulary_size, len(prompt)),
             () if ignore_eos else self.tokenizer.stop_ids,
             None if session is None else session._sequence,
         )

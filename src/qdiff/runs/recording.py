@@ -2,10 +2,12 @@
 
 import platform
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
+from qdiff.engine.choosing import Chooser
 from qdiff.engine.generation import Step
 from qdiff.engine.model import GREEDY, MAX_TOKENS, Model
 from qdiff.engine.session import checked_ids
@@ -73,9 +75,6 @@ def record(
             rows.append(step.logits)
 
     spelled = given.text and model.tokenizer.encode(given.text) == list(given.ids)
-    setup = str(model.setup)
-    if version := model.setup.numerics.version:  # Plain `exact` will come to mean a later one.
-        setup = setup.replace(model.setup.numerics.name, f"exact:{version}")
     return Run(
         np.array([*given.ids, *generated[:-1]]),
         rows.finish(np.float32, len(generated), -1) if logits else None,
@@ -84,23 +83,34 @@ def record(
         next_token=generated[-1],
         prompt_text=given.text if spelled else None,
         text="".join(texts),
-        engine=f"qdiff {__version__}",
         sampling=sampling,
         followed=isinstance(prompt, Run),
-        model_sha256=model.file.sha256() if hash_model else None,
-        setup=setup,
         step_hashes=tuple(hashes),
         digest=run_digest(given.ids, generated, hashes),
-        machine=f"{model.runner.backend.description}; {platform.system()} {platform.machine()}",
+        **provenance(model, hash_model),
     )
+
+
+def provenance(model: Model, hash_model: bool = True) -> dict[str, Any]:
+    """The fields of a `Run` that say what made it."""
+    setup = str(model.setup)
+    if version := model.setup.numerics.version:  # Plain `exact` will come to mean a later one.
+        setup = setup.replace(model.setup.numerics.name, f"exact:{version}")
+    return {
+        "engine": f"qdiff {__version__}",
+        "model_sha256": model.file.sha256() if hash_model else None,
+        "setup": setup,
+        "machine": f"{model.runner.backend.description}; {platform.system()} {platform.machine()}",
+    }
 
 
 def _follow(model: Model, run: Run, sampling: Sampling) -> Iterator[Step]:
     """The steps of `run`. Where it does not say what came last, the model chooses."""
     positions, given = step_positions(run), run.generated
     stream = model.tokenizer.stream()
+    choose = Chooser(sampling, model.tokenizer, model.vocabulary_size, len(run.prompt))
     for index, row in enumerate(replay_stream(model, run, positions)):
-        token = given[index] if index < len(given) else sampling.choose(row, len(run.tokens))
+        token = given[index] if index < len(given) else choose(row, run.tokens.tolist())
         last = index == len(positions) - 1
         text = "" if last and token in model.tokenizer.stop_ids else stream.push(token)
         yield Step(token, text + stream.finish() if last else text, row)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -141,7 +141,7 @@ class Run:
         notes = {"qdiff_version": str(VERSION)}
         notes |= {name: note for name in NOTES if (note := getattr(self, name)) is not None}
         if self.sampling:
-            notes["sampling"] = json.dumps(asdict(self.sampling))
+            notes["sampling"] = json.dumps(self.sampling.as_json())
         if self.followed:
             notes["followed"] = "true"
         write_container(Path(path), arrays, notes)
