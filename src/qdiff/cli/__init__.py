@@ -21,6 +21,7 @@ from qdiff.version import __version__
 COMMANDS = {
     "compare": "show where setups or run files part ways, and why",
     "run": "generate text, streaming",
+    "serve": "answer OpenAI's and Anthropic's clients, the same under any load",
     "check": "find what changes the output on this machine",
     "verify": "check a saved exact run, bit for bit",
     "capture": "record a real engine or server in a run file",

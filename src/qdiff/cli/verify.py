@@ -12,7 +12,12 @@ from qdiff.runs.verification import verify
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUNFILE", help="from `qdiff run --save`")
+    parser.add_argument(
+        "run",
+        type=Path,
+        metavar="RUNFILE",
+        help="from `qdiff run --save`, or a response of `qdiff serve`",
+    )
     options.add_model(parser)
     parser.add_argument(
         "--device", choices=DEVICES, default="cpu", help="where to compute (default: cpu)"

@@ -4,18 +4,20 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from qdiff.arrays import Integers
+from qdiff.engine.choosing import Chooser
 from qdiff.engine.model import GREEDY, Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics import exact
 from qdiff.numerics.digest import run_digest, step_hash
 from qdiff.numerics.presets import NUMERICS
-from qdiff.numerics.sampling import Sampling
+from qdiff.numerics.sampling import DRAW, Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
 from qdiff.runs.excerpts import misalignment
@@ -23,7 +25,9 @@ from qdiff.runs.reading import UnknownVersion, check_run, load_run, model_mismat
 from qdiff.runs.recording import replay, replay_stream, step_positions
 from qdiff.runs.rows import row_of
 from qdiff.runs.run import Run
+from qdiff.runs.served.receipts import Served, read_served
 from qdiff.sources import open_model
+from qdiff.wording import listed
 
 Failure = Literal["version", "model", "token", "logits", "digest", "text"]
 
@@ -55,16 +59,27 @@ def verify(
     allow_followed: bool = False,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check a receipt, or a run with logits, that was made under `exact` on any machine.
+    """Check a receipt, a run with logits or a response of `qdiff serve`, made under `exact`.
 
     A receipt also claims that the model chose its tokens, unless `allow_followed`.
     """
     file = open_model(model)
     try:
-        run = run if isinstance(run, Run) else load_run(run)
-        setup = _setup(run, device)
+        served = [] if isinstance(run, Run) else read_served(Path(run))
+        runs = [each.receipt.run for each in served]
+        runs = runs or [run if isinstance(run, Run) else load_run(run)]
+        setup = _setup(runs[0], device)
     except UnknownVersion as error:
         return Verification(str(error), "version")
+    if misfit := next(filter(None, (_misfit(each, file) for each in runs)), None):
+        return misfit
+    loaded = load(file, setup, threads=threads, context=max(len(each.tokens) for each in runs))
+    results = [_recompute(each, loaded, allow_followed, progress) for each in runs]
+    result = _of_response(served, results, loaded) if served else results[0]
+    return replace(result, machine=runs[0].machine)
+
+
+def _misfit(run: Run, file: ModelFile) -> Verification | None:
     if mismatch := model_mismatch(run, file):
         return Verification(mismatch, "model", machine=run.machine)
     if not run.step_hashes and run.logits is None:
@@ -75,8 +90,25 @@ def verify(
         check_run(run, file)
     except QdiffError as error:
         return Verification(str(error), "token" if run.model_sha256 else "model")
-    loaded = load(file, setup, threads=threads, context=len(run.tokens))
-    return replace(_recompute(run, loaded, allow_followed, progress), machine=run.machine)
+    return None
+
+
+def _of_response(served: list[Served], results: list[Verification], model: Model) -> Verification:
+    """A response holds if each choice's receipt does, and it shows just what those come to."""
+    for index, (choice, result) in enumerate(zip(served, results, strict=True)):
+        if result.verified and (changed := choice.changed(model)):
+            summary = f"The logits match, but the response's {changed} is not that of its receipt."
+            result = Verification(summary, "text", steps=result.steps)
+        if not result.verified:
+            return replace(result, summary=f"Choice {index}: " * bool(served[1:]) + result.summary)
+    if len(results) == 1:
+        return results[0]
+    return Verification(
+        " ".join(f"Choice {index}: {result.summary}" for index, result in enumerate(results)),
+        steps=sum(result.steps for result in results),
+        chosen=all(result.chosen for result in results),
+        finished=all(result.finished for result in results),
+    )
 
 
 def _setup(run: Run, device: str) -> Setup:
@@ -115,6 +147,7 @@ def _recompute(
     tokens, start, sampling = [*run.prompt, *run.generated], len(run.prompt), run.sampling or GREEDY
     positions = np.union1d(steps, run.row_positions)
     hashes, matched, chosen = list[bytes](), 0, len(tokens) > start
+    choose, before = Chooser(sampling, model.tokenizer, model.vocabulary_size, start), run.prompt
     rows = zip(
         positions.tolist(),
         replay_stream(model, run, positions),
@@ -129,7 +162,7 @@ def _recompute(
         if position + 1 >= start:
             hashes.append(hashed)
         if chosen and start <= position + 1 < len(tokens):
-            choice = sampling.choose(row, position + 1)
+            before.append(choice := choose(row, before))
             chosen = choice == tokens[position + 1]
             if must_choose and not chosen:
                 summary = _not_chosen(run, model, position + 1, choice)
@@ -168,9 +201,12 @@ def _claims(run: Run, positions: Integers) -> Iterator[set[bytes]]:
 
 def _how(sampling: Sampling) -> str:
     """A high temperature and a well-picked seed can give any short answer, so both are shown."""
-    if not sampling.temperature:
-        return "greedily"
-    return f"at a temperature of {sampling.temperature:g} with the seed {sampling.seed}"
+    how = "greedily"
+    if sampling.temperature:
+        how = f"at a temperature of {sampling.temperature:g} with the seed {sampling.seed}"
+    if shaping := [name.replace("_", " ") for name in sampling.as_json() if name not in DRAW]:
+        how += f", but under the run's own {listed(shaping)}, which can force a text"
+    return how
 
 
 def _not_chosen(run: Run, model: Model, position: int, choice: int) -> str:
