@@ -2,8 +2,9 @@
 
     PYTHONPATH=tests python benchmarks/families.py seeded FOLDER [NAME ...]
     PYTHONPATH=tests python benchmarks/families.py published Q8_0.gguf CHECKPOINT
+    PYTHONPATH=tests python benchmarks/families.py verdicts Q8_0.gguf
 
-`seeded` makes its tiny models in FOLDER, unless they are there. `published` is for a real model.
+`seeded` makes its tiny models in FOLDER, unless they are there. The others take a real model.
 """
 
 import sys
@@ -15,6 +16,8 @@ from support import family_models, llama_cpp
 from support.texts import paragraphs
 
 import qdiff
+from qdiff.sources import open_model
+from qdiff.text.tokenizer import Tokenizer
 
 LENGTHS = [4, 6, 8, 11, 15, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60, 64, 72, 80, 96]
 KL_TOKENS = 256
@@ -66,15 +69,18 @@ def published(path, checkpoint):
         kl = (np.exp(truth) * (truth - log_softmax(logits(path, setup, ids)))).sum(1).mean()
         print(f"the mean KL of {setup} over {len(ids)} tokens is {kl:.2e}", flush=True)
 
-    verdicts, judge = Counter(), qdiff.Judge(path, threads=1)
+
+def verdicts(path):
+    texts, tokenizer = paragraphs(), Tokenizer(open_model(path))
+    counts, judge = Counter(), qdiff.Judge(path, threads=1)
     with llama_cpp.engine(path, "-ub 16") as engine:
         for index, length in enumerate(LENGTHS):
-            prompt = model.tokenizer.encode(" ".join(texts[20 + 4 * index :][:12]))[:length]
+            prompt = tokenizer.encode(" ".join(texts[20 + 4 * index :][:12]))[:length]
             diagnosis = judge.diagnose(engine.run(prompt, 4))
-            verdicts[diagnosis.verdict] += 1
+            counts[diagnosis.verdict] += 1
             print(length, diagnosis.verdict, diagnosis.cause, flush=True)
-    print(dict(verdicts))
+    print(dict(counts))
 
 
 if __name__ == "__main__":
-    {"seeded": seeded, "published": published}[sys.argv[1]](*sys.argv[2:])
+    {"seeded": seeded, "published": published, "verdicts": verdicts}[sys.argv[1]](*sys.argv[2:])

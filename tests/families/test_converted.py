@@ -9,6 +9,7 @@ from support import checkpoints, llama_cpp, ollama, peers
 from support.backends import numpy_model
 from support.family_models import IDS, RECIPES, make
 
+import qdiff
 from qdiff.capture import Transformers
 from qdiff.errors import QdiffError
 from qdiff.families.family import FAMILIES
@@ -68,7 +69,9 @@ def test_another_models_checkpoint_is_no_reference(made):
 def test_exact_is_near_the_reference(made, name):
     # Two texts, since a recurrent state carries one flipped router to the end of its text.
     found, truth = (
-        np.vstack(numpy_model(made / name / "q8_0.gguf", setup).logits_batch([IDS, IDS[::-1]]))
+        np.vstack(
+            qdiff.load(made / name / "q8_0.gguf", setup, threads=1).logits_batch([IDS, IDS[::-1]])
+        )
         for setup in ("exact", "reference")
     )
     assert median_gap(found, truth) < 5e-3

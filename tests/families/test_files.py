@@ -166,6 +166,7 @@ def test_a_trailing_draft_block_is_passed_over_and_one_alone_refused(tiny):
         ("llama", "attention.max_alibi_bias", 8.0),
         ("llama", "attention.sliding_window", 24),
         ("llama", "logit_scale", 2.0),
+        ("llama", "rope.dimension_count", 32),
         ("llama", "final_logit_softcapping", 30.0),
         ("qwen3", "expert_count", 8),
         ("qwen3moe", "swiglu_clamp_exp", np.ones(2)),
@@ -186,7 +187,7 @@ def test_a_key_that_cannot_be_applied_is_refused_by_name(tiny, shape, key, value
 @pytest.mark.parametrize(
     ("shape", "key", "value"),
     [
-        ("llama", "rope.dimension_count", 32),
+        ("qwen2", "rope.dimension_count", 32),
         ("llama", "rope.scaling.attn_factor", 1.2),
         ("gemma3", "final_logit_softcapping", 30.0),
         ("qwen3moe", "norm_top_k_prob", False),

@@ -24,9 +24,9 @@ IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(72)]  # Past one page, and 
 HOW = {"sampling": Sampling(temperature=1.3, top_k=100, seed=5), "ignore_eos": True, "digest": True}
 
 
-@pytest.fixture(scope="module", params=["numpy", *TARGETS])
+@pytest.fixture(scope="module", params=TARGETS)
 def backend(request):
-    return NumpyBackend() if request.param == "numpy" else backend_for(request.param)
+    return backend_for(request.param)
 
 
 def unless_a_gap(backend, make):
@@ -60,6 +60,11 @@ def model_of(backend, seeded, case):
 def test_every_family_has_a_digest():
     older = {"llama", "qwen2", "qwen3", "gemma3"}  # See numerics/test_digests.py.
     assert {case.split()[0] for case in PINNED} | older >= set(FAMILIES)
+
+
+@pytest.mark.parametrize("case", PINNED)
+def test_the_definition_gives_the_digest(seeded, case):
+    assert model_of(NumpyBackend(), seeded, case).generate(IDS, 3, **HOW).digest == PINNED[case]
 
 
 @pytest.mark.parametrize("case", PINNED)

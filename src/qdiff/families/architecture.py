@@ -160,7 +160,8 @@ def _read_head_size(header: Header, suffix: str, default: int) -> int:
 
 def _read_rotated(header: Header, suffix: str, head_size: int, default: int) -> int:
     size = header.count(name := f"rope.dimension_count{suffix}", head_size, default, least=2)
-    if size % 2:
+    # No Llama has partial RoPE. Ollama's converter can write this from the width by mistake.
+    if size % 2 or (size != head_size and header.name == "llama"):
         raise header.unsupported(f"{name} {size} in heads of size {head_size}")
     return size
 
