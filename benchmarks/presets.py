@@ -26,9 +26,7 @@ def main() -> None:
     parser.add_argument("preset")
     parser.add_argument("--build")
     parser.add_argument("--flags", default="", help='as --flags="-t 1"')
-    parser.add_argument(
-        "--formats", nargs="+", default=[n for n, f in FORMATS.items() if f.is_tuned]
-    )
+    parser.add_argument("--formats", nargs="+", default=list(FORMATS))
     args = parser.parse_args()
 
     print("format", *(f"{size} tokens: preset (f32)" for size in SIZES), sep="\t")

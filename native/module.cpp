@@ -164,6 +164,16 @@ NB_MODULE(_native, m) {
 
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
+      .def("block_bytes", [](const Machine& self,
+                             const std::string& name) { return self.format(name).block_bytes; })
+      .def("load_grid",
+           [](const Machine& self, const std::string& name, Array<const int8_t, 2> codes) {
+             const FormatKernels& format = self.format(name);
+             if (!format.load_grid || codes.size() != size_t(format.grid_bytes)) {
+               throw std::invalid_argument("this is not the format's grid");
+             }
+             format.load_grid(codes.data());
+           })
       .def("read_rate", read_rate, nb::call_guard<Unlocked>());
   nb::class_<Memory>(m, "Memory").def(nb::init<size_t>());
   nb::class_<Blocks>(m, "Blocks")
@@ -177,15 +187,16 @@ NB_MODULE(_native, m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(
           nb::init<const Machine&, const std::string&, int, int, std::shared_ptr<Memory>, size_t>())
-      .def("pack", [](const Matrix& self, Machine& machine, int first,
-                      Array<const uint8_t, 2> rows) {
-        const int count = int(rows.shape(0));
-        if (first % kPanelRows || first + count > self.rows || rows.shape(1) != self.row_bytes) {
-          throw std::invalid_argument("these rows do not fit the matrix");
-        }
-        const Unlocked unlocked;
-        self.pack(machine, first, count, rows.data());
-      });
+      .def("pack",
+           [](const Matrix& self, Machine& machine, int first, Array<const uint8_t, 2> rows) {
+             const int count = int(rows.shape(0));
+             if (first % kPanelRows || first + count > self.rows ||
+                 rows.shape(1) != self.file_row_bytes) {
+               throw std::invalid_argument("these rows do not fit the matrix");
+             }
+             const Unlocked unlocked;
+             self.pack(machine, first, count, rows.data());
+           });
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Machine>, bool, int, const std::vector<size_t>&,
                     std::vector<Stage>>())

@@ -37,12 +37,17 @@ RowCall call_of(const ops::Row& op, float* y, const Arithmetic& arithmetic) {
 
 Machine::Machine(const std::string& isa, int threads) : kernels(find_kernels(isa)), pool(threads) {}
 
+const FormatKernels& Machine::format(const std::string& name) const {
+  return find_named(kernels.formats, kernels.format_count, name);
+}
+
 Matrix::Matrix(const Machine& machine, const std::string& name, int rows, int columns,
                std::shared_ptr<Memory> pages, size_t offset)
-    : format(find_named(machine.kernels.formats, machine.kernels.format_count, name)),
+    : format(machine.format(name)),
       rows(rows),
       columns(columns),
       row_bytes(size_t(columns / format.block) * format.block_bytes),
+      file_row_bytes(size_t(columns / format.block) * format.file_block_bytes),
       memory(std::move(pages)),
       data(memory->data() + offset) {}
 
@@ -50,7 +55,7 @@ void Matrix::pack(Machine& machine, int first_row, int count, const uint8_t* fro
   std::lock_guard lock(machine.busy);
   machine.pool.run(ceil_div(count, kPanelRows), [&](int panel) {
     const int row = panel * kPanelRows;
-    format.pack(from + row * row_bytes, std::min(kPanelRows, count - row), columns,
+    format.pack(from + row * file_row_bytes, std::min(kPanelRows, count - row), columns,
                 data + (first_row + row) * row_bytes);
   });
 }

@@ -20,6 +20,7 @@ namespace qdiff {
 // Threads, and one instruction set's kernels.
 struct Machine {
   Machine(const std::string& isa, int threads);
+  const FormatKernels& format(const std::string& name) const;
 
   const Kernels& kernels;
   Pool pool;
@@ -34,7 +35,7 @@ struct Matrix {
 
   const FormatKernels& format;
   int rows, columns;
-  size_t row_bytes;
+  size_t row_bytes, file_row_bytes;
   std::shared_ptr<Memory> memory;
   uint8_t* data;
 };

@@ -2,12 +2,12 @@
 //
 // A tile is kLanes rows of a matrix, with the fields of their blocks interleaved: each lane of a
 // vector is one row. So a format is decoded as a single row would be, with shifts and masks on
-// 32-bit words, and a tile takes just the bytes that it takes in the file.
+// 32-bit words. A tile takes the bytes that it takes in the file, unless its format `recodes`.
 //
 // A block is `halves` 16-bit fields and `words` 32-bit ones. An integer format gives:
 //   codes(block, q)    weights 4q to 4q + 3, as unsigned bytes of `bits` bits
 //   scale(block, g)    and perhaps minimum(block, g), for each `group` of weights
-// and a weight is scale * (code - zero) - minimum.
+// and a weight is scale * (code - zero) - minimum. grid_formats.h has the IQ1 to IQ3 formats.
 #pragma once
 
 #include "math.h"
@@ -42,6 +42,9 @@ struct Layout {
   using B = Block<Halves>;
   static constexpr int weights = Weights, halves = Halves, words = WordCount;
   static constexpr int bytes = 2 * Halves + 4 * WordCount;
+  static constexpr int file_bytes = bytes, grid_bytes = 0;
+  // Whether `recode(file, words)` makes the words of a block, and returns its scale's bits.
+  static constexpr bool recodes = false;
   static constexpr bool halves_last = false;  // In the file. A tile has them first.
   static constexpr int bits = 0;              // 0 for floats.
   static constexpr int zero = 0, group = 32;
@@ -220,6 +223,73 @@ struct IQ4_XS : Layout<256, 2, 33> {
   static INLINE Floats scale(B b, int g) {
     return b.d() *
            to_floats((field(b.word(0), 4 * g, 4) | field(b.half_bits(1), 2 * g, 2) << 4) - 32);
+  }
+};
+
+// The values of E2M1, doubled, plus 12.
+constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+// After the words comes one byte: the exponent field of a float32 scale.
+struct MXFP4 : Layout<32, 0, 4> {
+  static constexpr int bytes = 17, file_bytes = 17, bits = 5, zero = 12;
+  static constexpr bool recodes = true;
+  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+    __builtin_memcpy(words, file + 1, 16);
+    return file[0] - 128 < kScaleFloorExponent ? 0 : file[0] - 1;
+  }
+  static INLINE Words codes(B b, int q) { return look_up(kFp4Levels, FourBits<0>::codes(b, q)); }
+  static INLINE Floats scale(B b, int) { return Floats(load_bytes(b.at + 16 * kLanes) << 23); }
+};
+
+struct NVFP4 : Layout<64, 0, 9> {
+  static constexpr int bits = 5, zero = 12, group = 16;
+  // The scales are unsigned E4M3, whose NaN ggml reads as zero.
+  static INLINE uint32_t prepare(int i, const uint32_t* file) {
+    uint32_t word = file[i];
+    for (int at = 0; i == 0 && at < 32; at += 8) {
+      word &= ~(((word >> at & 0xFF) == 0x7F ? 0xFFu : 0x80u) << at);
+    }
+    return word;
+  }
+  static INLINE Words codes(B b, int q) {
+    return look_up(kFp4Levels, fields(b.word(1 + q / 4 * 2 + q % 2), q / 2 % 2 * 4, 4));
+  }
+  static INLINE Floats scale(B b, int g) {
+    const Floats normal = Floats((field(b.word(0), 8 * g, 8) << 20) + (119 << 23));
+    const Floats subnormal = normal + normal - 0x1p-7f;  // The smaller only if the exponent is 0.
+    return subnormal < normal ? subnormal : normal;
+  }
+};
+
+struct TQ2_0 : Layout<256, 1, 16> {
+  static constexpr bool halves_last = true;
+  static constexpr int bits = 2, zero = 1;
+  static INLINE Words codes(B b, int q) {
+    return fields(b.word(q / 32 * 8 + q % 8), q / 8 % 4 * 2, 2);
+  }
+};
+
+// Digits in base 3 are slow to take apart, so it is held as TQ2_0.
+struct TQ1_0 : TQ2_0 {
+  static constexpr int file_bytes = 54;
+  static constexpr bool recodes = true;
+  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+    int q = 0;
+    // Each byte counts 256ths. A run of bytes gives all its first digits, then all its second...
+    const auto take = [&](const uint8_t* run, int quads, int digits) {
+      for (uint32_t power = 1; digits--; power *= 3) {
+        for (int i = 0; i < quads; i++, q++) {
+          const auto two = [&](uint32_t bytes) {
+            return ((bytes & 0xFF00FF) * power & 0xFF00FF) * 3;
+          };
+          const uint32_t four = load<uint32_t>(run + 4 * i);
+          const uint32_t codes = (two(four) >> 8 & 0x30003) | (two(four >> 8) & 0x3000300);
+          words[q / 32 * 8 + q % 8] |= codes << q / 8 % 4 * 2;
+        }
+      }
+    };
+    take(file, 8, 5), take(file + 32, 4, 5), take(file + 48, 1, 4);
+    return load<uint16_t>(file + 52);
   }
 };
 

@@ -18,6 +18,7 @@ constexpr int kQueryBlock = 48;                          // Queries in one atten
 constexpr int kChunk = 256;
 constexpr int kTile = 64;
 constexpr float kFloor = 0x1p-32f;
+constexpr int kScaleFloorExponent = -48;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -98,7 +99,10 @@ struct Product {
 
 struct FormatKernels {
   const char* name;
-  int block, block_bytes;
+  int block, block_bytes, file_block_bytes;
+  // Where the format has a grid, this must come before any other call.
+  int grid_bytes;
+  void (*load_grid)(const int8_t* codes);
   // Lay out one panel from `count` rows as the file has them.
   void (*pack)(const uint8_t* rows, int count, int columns, uint8_t* panel);
   // One panel of a product. Null where the format cannot take such activations.

@@ -11,19 +11,28 @@
 namespace qdiff::QDIFF_ISA {
 namespace {
 
-template <class F>
+// `Held` is the format that F is packed as.
+template <class F, class Held = F>
 constexpr FormatKernels kernels_for(const char* name) {
-  FormatKernels kernels{name, F::weights, F::bytes, pack<F>, nullptr, nullptr};
-  if constexpr (F::bits != 0) kernels.multiply_integers = multiply_integers<F>;
-  if constexpr (F::parts == 1) kernels.multiply_floats = multiply_floats<F>;
+  FormatKernels kernels{name,    F::weights, F::bytes, F::file_bytes, F::grid_bytes, {},
+                        pack<F>, {},         {}};
+  if constexpr (F::grid_bytes != 0) kernels.load_grid = F::load_grid;
+  if constexpr (F::bits != 0) kernels.multiply_integers = multiply_integers<Held>;
+  if constexpr (F::parts == 1) kernels.multiply_floats = multiply_floats<Held>;
   return kernels;
 }
 
 #define FORMAT(name) kernels_for<name>(#name)
 constexpr FormatKernels kFormats[] = {
-    FORMAT(F32),  FORMAT(F16),  FORMAT(BF16),   FORMAT(WIDE),   FORMAT(Q8_0), FORMAT(Q4_0),
-    FORMAT(Q4_1), FORMAT(Q5_0), FORMAT(Q5_1),   FORMAT(Q2_K),   FORMAT(Q3_K), FORMAT(Q4_K),
-    FORMAT(Q5_K), FORMAT(Q6_K), FORMAT(IQ4_NL), FORMAT(IQ4_XS),
+    FORMAT(F32),     FORMAT(F16),    FORMAT(BF16),
+    FORMAT(WIDE),    FORMAT(Q8_0),   FORMAT(Q4_0),
+    FORMAT(Q4_1),    FORMAT(Q5_0),   FORMAT(Q5_1),
+    FORMAT(Q2_K),    FORMAT(Q3_K),   FORMAT(Q4_K),
+    FORMAT(Q5_K),    FORMAT(Q6_K),   FORMAT(IQ4_NL),
+    FORMAT(IQ4_XS),  FORMAT(IQ1_S),  FORMAT(IQ1_M),
+    FORMAT(IQ2_XXS), FORMAT(IQ2_XS), FORMAT(IQ2_S),
+    FORMAT(IQ3_XXS), FORMAT(IQ3_S),  FORMAT(MXFP4),
+    FORMAT(NVFP4),   FORMAT(TQ2_0),  kernels_for<TQ1_0, TQ2_0>("TQ1_0"),
 };
 
 uint32_t read(const uint8_t* memory, size_t bytes) {

@@ -23,8 +23,9 @@ void decode_floats(const uint8_t* tile, int first, int columns, WeightRounding r
       const Floats offset = -(fine * float(F::zero) + F::minimum(block, g));
       const bool coarsens = F::nibble_run && rounding == WeightRounding::f16_nibbles;
       const Floats coarse = coarsens ? F::scale({block.at, true}, g) : fine;
+      const auto quads = group_codes<F>(block, g);
       UNROLL for (int q = 0; q < F::group / 4; q++) {
-        const Words codes = F::codes(block, g * F::group / 4 + q);
+        const Words codes = quads(q);
         const Floats scale = (column + 4 * q) & F::nibble_run ? coarse : fine;
         UNROLL for (int i = 0; i < 4; i++) {
           to[4 * q + i] = multiply_add(to_floats(field(codes, 8 * i, 8)), scale, offset);

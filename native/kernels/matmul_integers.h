@@ -28,11 +28,10 @@ template <class F, int Planes>
 using ByteDot =
     Dot<F::group, F::parts, F::minimums, Planes, byte_run(F::bits), kCentresBytes<F> ? 0 : F::zero>;
 
-// Vector `step` of group `g`, as `D` multiplies it.
-template <class F, class D>
-INLINE Words operand(typename F::B block, int g, int step) {
-  const int quad = g * F::group / 4 + (D::pairs ? step / 2 : step);
-  const Words codes = F::codes(block, quad);
+// Vector `step` of a group, as `D` multiplies it.
+template <class F, class D, class Quads>
+INLINE Words operand(const Quads& quads, int step) {
+  const Words codes = quads(D::pairs ? step / 2 : step);
   if constexpr (D::pairs) {
     const Shorts pair = step % 2 ? Shorts(codes) >> 8 : Shorts(codes) & 0xFF;
     return Words(pair - uint16_t(F::zero - D::zero));
@@ -108,7 +107,8 @@ void multiply_token(const Product& product, int panel, int token) {
     Floats total{};
     for (int first = 0; first < product.columns; first += kChunk) {
       const Quantized x = product.codes.at(first / kChunk, token);
-      const int blocks = F::weights == kChunk ? 1 : smaller(kChunk, product.columns - first) / 32;
+      const int blocks =
+          F::weights == kChunk ? 1 : smaller(kChunk, product.columns - first) / F::weights;
       Floats chunk[1][1] = {};
       for (int b = 0; b < blocks; b++, at += kTileBlockBytes<F>) {
         const typename F::B block{at};
@@ -118,8 +118,9 @@ void multiply_token(const Product& product, int panel, int token) {
           // Reading a word again for the next group is cheaper than the spill that keeps it.
           const uint8_t* again = at;
           asm volatile("" : "+r"(again));
+          const auto quads = group_codes<F>({again}, g);
           const auto codes = [&](int step, int)
-                                 INLINE_LAMBDA { return operand<F, D>({again}, g, step); };
+                                 INLINE_LAMBDA { return operand<F, D>(quads, step); };
           add_group<D>(codes, &scale, &minimum, x, b * kGroups + g, chunk);
           chunk[0][0] = pinned(chunk[0][0]);
         }
@@ -149,8 +150,9 @@ void unpack(const uint8_t* at, int columns, int v, Unpacked<D>& to) {
     for (int g = 0; g < kGroups; g++, group++) {
       prefetch(at + (kChunk / F::weights * kGroups + g) * (kTileBlockBytes<F> / kGroups),
                kTileBlockBytes<F> / kGroups);
+      const auto quads = group_codes<F>(block, g);
       UNROLL for (int step = 0; step < D::steps; step++) {
-        group->operands[step][v] = operand<F, D>(block, g, step);
+        group->operands[step][v] = operand<F, D>(quads, step);
       }
       group->scales[v] = F::scale(block, g);
       if constexpr (D::minimums) group->minimums[v] = F::minimum(block, g);

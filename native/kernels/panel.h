@@ -1,7 +1,7 @@
 // A panel: the kPanelRows rows of a matrix that one task multiplies, as a run of tiles.
 #pragma once
 
-#include "formats.h"
+#include "grid_formats.h"
 
 namespace qdiff::QDIFF_ISA {
 
@@ -27,17 +27,31 @@ void pack(const uint8_t* rows, int count, int columns, uint8_t* panel) {
   for (int row = 0; row < count; row++) {
     uint8_t* to = panel + row / kLanes * tile_bytes<F>(columns);
     const int lane = row % kLanes;
-    for (int block = 0; block < blocks; block++, rows += F::bytes, to += kTileBlockBytes<F>) {
-      const uint8_t* halves = F::halves_last ? rows + 4 * F::words : rows;
-      uint32_t words[F::words + 1];  // Never empty.
-      __builtin_memcpy(words, F::halves_last ? rows : rows + 2 * F::halves, 4 * F::words);
-      for (int i = 0; i < F::halves; i++) {
-        store(to + 2 * (i * kLanes + lane), load<uint16_t>(halves + 2 * i));
+    for (int block = 0; block < blocks; block++, rows += F::file_bytes, to += kTileBlockBytes<F>) {
+      uint32_t words[F::words + 1] = {};  // Never empty.
+      uint16_t halves[F::halves + 1];
+      if constexpr (F::recodes) {
+        halves[0] = F::recode(rows, words);
+      } else {
+        __builtin_memcpy(halves, F::halves_last ? rows + 4 * F::words : rows, 2 * F::halves);
+        __builtin_memcpy(words, F::halves_last ? rows : rows + 2 * F::halves, 4 * F::words);
       }
+      for (int i = 0; i < F::halves; i++) store(to + 2 * (i * kLanes + lane), halves[i]);
       for (int i = 0; i < F::words; i++) {
         store(to + 2 * F::halves * kLanes + 4 * (i * kLanes + lane), F::prepare(i, words));
       }
+      if constexpr (F::bytes % 2) to[(F::bytes - 1) * kLanes + lane] = uint8_t(halves[0]);
     }
+  }
+}
+
+// The codes of group `g`, as a function of a quad's place in it.
+template <class F>
+INLINE auto group_codes(typename F::B block, int g) {
+  if constexpr (F::grid_bytes != 0) {
+    return F::quads(block, g);
+  } else {
+    return [=](int q) INLINE_LAMBDA { return F::codes(block, g * F::group / 4 + q); };
   }
 }
 

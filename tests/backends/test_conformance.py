@@ -22,8 +22,7 @@ from qdiff.numerics import exact, formula
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
 
-TUNED = [name for name, format in FORMATS.items() if format.is_tuned]
-PACKED = [name for name in TUNED if not FORMATS[name].is_float]
+PACKED = [name for name in FORMATS if not FORMATS[name].is_float]
 FAMILIES = ["llama3", "qwen2", "qwen3", "gemma3"]
 IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(330)]
 CASES = {
@@ -77,8 +76,16 @@ def awkward(rng, tokens, width):
 def with_scales(tensor, choose):
     """`tensor` with the f16 scale of each block replaced by choose(count) as bits."""
     blocks = tensor.data.reshape(-1, tensor.format.block_bytes).copy()
-    at = SCALES[tensor.format.name].offset
-    blocks[:, at : at + 2] = choose(len(blocks)).astype("<u2")[:, None].view(np.uint8)
+    name, bits = tensor.format.name, choose(len(blocks)).astype("<u2")[:, None]
+    at = SCALES[name].offset
+    if name == "MXFP4":  # Only the exponent.
+        blocks[:, :1] = (bits >> 10 & 31) + 112
+    elif name == "NVFP4":  # Eight of the bits.
+        blocks[:, :4] = bits >> 7 & 255
+    elif name == "IQ1_M":  # In the top nibbles of four words.
+        blocks[:, at + 1 :: 2] = blocks[:, at + 1 :: 2] & 15 | (bits >> [0, 4, 8, 12] & 15) << 4
+    else:
+        blocks[:, at : at + 2] = bits.view(np.uint8)
     return replace(tensor, data=blocks.reshape(tensor.data.shape))
 
 
@@ -86,7 +93,7 @@ def columns_for(name):
     return 768 if FORMATS[name].block == 256 else 576  # The latter ends in part of a chunk.
 
 
-@pytest.mark.parametrize("name", [*TUNED, "IQ2_XS", "MXFP4"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_exact_products_have_the_definitions_bits(backend, name, rng):
     tensor = seeded_tensor("w", name, (75, columns_for(name)))
     if name in PACKED:  # Zero, subnormal, negative and huge scales among ordinary ones.
@@ -96,6 +103,15 @@ def test_exact_products_have_the_definitions_bits(backend, name, rng):
     expected = product(ORACLE, tensor, x)
     for tokens in (1, 3, 23):
         assert_same_bits(product(backend, tensor, x[:tokens]), expected[:tokens])
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4"])
+def test_every_byte_of_a_scale_has_the_definitions_bits(backend, name, rng):
+    tensor = seeded_tensor("w", name, (256, FORMATS[name].block))
+    tensor.data[:, : 1 if name == "MXFP4" else 4] = np.arange(256)[:, None]
+    # From the smallest activations to those that would overflow with the largest scale.
+    x = np.ldexp(rng.uniform(-1, 1, (3, tensor.columns)), [[-31], [-20], [-10]]).astype(np.float32)
+    assert_same_bits(product(backend, tensor, x), product(ORACLE, tensor, x))
 
 
 @pytest.mark.parametrize("name", [*PACKED, "F16"])
@@ -251,7 +267,7 @@ def test_exact_refuses_what_is_not_finite_and_recovers(backend, bad, rng):
     assert_same_bits(product(backend, tensor, x), product(ORACLE, tensor, x))
 
 
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", FORMATS)
 def test_f32_products_are_float32_accurate(backend, name, rng):
     tensor = seeded_tensor("w", name, (75, columns_for(name)))
     x = rng.standard_normal((23, tensor.columns), np.float32)
@@ -272,7 +288,7 @@ def test_float_logits_are_close_to_the_reference(backend, family, setup, bound, 
 
 @pytest.mark.parametrize("preset", [name for name, n in NUMERICS.items() if n.emulates])
 def test_each_presets_products_round_as_defined(cpu, preset, rng):
-    for name in TUNED:
+    for name in FORMATS:
         tensor = seeded_tensor("w", name, (40, 512))
         x = rng.standard_normal((11, 512), np.float32)
         x[:, :256] = np.clip(np.rint(x[:, :256] * 100) / 2, -127, 127)  # Full of ties.

@@ -23,7 +23,6 @@ from qdiff.graph.builder import Builder
 from qdiff.making.seeded import SHAPES, seeded_tensor
 from qdiff.numerics.setup import Setup
 
-TUNED = [name for name, format in FORMATS.items() if format.is_tuned]
 IDS = [(5 * i * i + i + 3) % 517 for i in range(80)]
 
 
@@ -49,7 +48,7 @@ def assert_same_logits(cuda, path, counts):
     assert_same_bits(np.vstack(rows), numpy_model(path).logits(IDS[: sum(counts)]))
 
 
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", FORMATS)
 def test_every_tiling_gives_the_definitions_bits(cuda, name, rng, monkeypatch):
     tensor, x = seeded_tensor("w", name, (165, 512)), rng.standard_normal((133, 512), np.float32)
     held = products.WIDE if tensor.format.is_float else tensor.format
@@ -65,7 +64,7 @@ def test_one_token_meets_wide_and_tall_matrices(cuda, shape, rng):
     assert_same_product(cuda, seeded_tensor("w", "Q6_K", shape), x)
 
 
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_model_in_each_format_gives_the_definitions_bits(cuda, name, seeded):
     assert_same_logits(cuda, seeded(replace(SHAPES["llama"], layers=1), name), (9, 1, 1, 1))
 

@@ -28,7 +28,6 @@ from qdiff.graph.weights import WIDE
 from qdiff.making.seeded import seeded_tensor
 from qdiff.numerics.setup import Setup
 
-TUNED = [format for format in FORMATS.values() if format.is_tuned]
 SHARED_BYTES = {75: 64 << 10, 90: 227 << 10}
 
 
@@ -93,7 +92,7 @@ def test_every_kernel_is_launched_and_compiles(capability, seeded):
     assert_compiles(dry.launches, dry)
 
 
-@pytest.mark.parametrize("format", TUNED, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", FORMATS.values(), ids=lambda format: format.name)
 def test_every_formats_products_compile_and_fit_the_oldest_gpu(format, rng):
     dry, tensor = DryDevice(75), seeded_tensor("w", format.name, (64, 256))
     for setup, tokens in (("exact", 1), ("exact", 512), ("f32", 1)):
@@ -117,10 +116,10 @@ def test_compiled_kernels_are_cached_and_a_damaged_one_is_rebuilt(tmp_path, monk
     assert compiler.build_all([source], target) == first
 
 
-@pytest.mark.parametrize("format", [*TUNED, WIDE], ids=lambda format: format.name)
-def test_tiles_hold_every_byte_once_and_add_under_two_percent(format):
+@pytest.mark.parametrize("format", [*FORMATS.values(), WIDE], ids=lambda format: format.name)
+def test_tiles_hold_every_byte_once_and_add_at_most_two_to_a_chunk(format):
     assert sorted(chunk_order(format)) == list(range(format.row_bytes(256)))
-    assert tiled_bytes(format, 4096, 4096) < 1.02 * 4096 * format.row_bytes(4096)
+    assert tiled_bytes(format, 4096, 4096) <= 4096 * 16 * (format.row_bytes(256) + 2)
 
 
 def test_a_layer_fuses_into_four_products_and_attention(seeded):

@@ -122,7 +122,7 @@ def test_transformers_is_expected(path, judge, dtype, cause):
 
 
 @pytest.mark.parametrize(
-    "setup", sorted({*NUMERICS, *PRESET_CAUSES} - {"reference", "exact", "exact:1"})
+    "setup", sorted({*NUMERICS, *PRESET_CAUSES} - {"reference", "exact", "exact:1", "exact:2"})
 )
 def test_every_preset_is_expected_with_its_cause(path, judge, setup):
     run = record(qdiff.load(path, setup, threads=1), TOKENS[:40], 12)

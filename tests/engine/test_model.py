@@ -42,7 +42,7 @@ def test_streaming_batches_and_a_reused_prefix_give_one_run(model):
         assert model.generate(IDS, 16, session=session, digest=True, **settings) == alone
 
 
-@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.is_tuned])
+@pytest.mark.parametrize("name", FORMATS)
 def test_no_chunking_changes_a_bit_in_any_format(seeded, name, rng):
     model, ids = qdiff.load(seeded("llama", name)), rng.integers(517, size=140)
     whole = model.logits(ids)

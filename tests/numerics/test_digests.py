@@ -1,4 +1,4 @@
-"""The bits of `exact:1`, on every back end. Users hold such digests: never change one."""
+"""The bits of each version of `exact`, on every back end. Users hold these: never change one."""
 
 import json
 import re
@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.backends import TARGETS, backend_for, model_on
+from support.backends import ISAS, TARGETS, backend_for, model_on
 
 from qdiff import Sampling
 from qdiff.cli import main
 from qdiff.making.seeded import SHAPES
 
 PINNED = json.loads(Path(__file__).with_name("exact-1.json").read_text())
+SECOND = json.loads(Path(__file__).with_name("exact-2.json").read_text())  # Where it differs.
 IDS = [(7 * i * i + 3 * i + 11) % 517 for i in range(66)]  # Past one tile, and Gemma's window.
 QUESTION = [1, 4093, 198, 1780, 314, 36828, 47, 2, 198, 1, 520, 9531, 198]
 SAMPLING = Sampling(temperature=1.3, top_k=100, top_p=0.95, min_p=0.01, seed=5)
@@ -37,9 +38,9 @@ def backend(request):
     return backend_for(request.param)
 
 
-def seeded_digest(backend, seeded, case):
+def seeded_digest(backend, seeded, case, setup="exact:1"):
     shape, quantization = case.split()
-    model = model_on(backend, seeded(VARIANTS.get(shape, shape), quantization), "exact:1")
+    model = model_on(backend, seeded(VARIANTS.get(shape, shape), quantization), setup)
     return model.generate(IDS, 3, sampling=SAMPLING, ignore_eos=True, digest=True).digest
 
 
@@ -52,6 +53,17 @@ def smol_digest(backend, smol, quantization):
 @pytest.mark.parametrize("case", PINNED["seeded"])
 def test_seeded_digests_never_change(backend, seeded, case):
     assert seeded_digest(backend, seeded, case) == PINNED["seeded"][case]
+
+
+@pytest.mark.parametrize("case", SECOND["seeded"])
+def test_the_second_versions_digests_never_change(backend, seeded, case):
+    assert seeded_digest(backend, seeded, case, "exact:2") == SECOND["seeded"][case]
+
+
+def test_on_every_other_file_both_versions_give_one_digest(seeded):
+    backend = backend_for(ISAS[0], threads=1)
+    for case in sorted(PINNED["seeded"].keys() - SECOND["seeded"]):
+        assert seeded_digest(backend, seeded, case, "exact:2") == PINNED["seeded"][case], case
 
 
 def test_every_format_of_the_release_has_a_digest():

@@ -89,7 +89,7 @@ def preset_of(run):
 
 
 @pytest.mark.parametrize("build", llama_cpp.BUILDS)
-@pytest.mark.parametrize("name", [name for name, held in FORMATS.items() if held.is_tuned])
+@pytest.mark.parametrize("name", FORMATS)
 def test_llamacpp_cpu_is_each_product_of_real_llama_cpp(seeded, name, build):
     # Calls of 14, 3 and 1 tokens reach the repacked kernels' tiles and their remainders.
     with llama_cpp.engine(seeded("llama", name), "-ub 14", build) as engine:

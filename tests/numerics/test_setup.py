@@ -15,7 +15,7 @@ def test_a_setup_prints_as_it_was_written(text):
     ("text", "message"),
     [
         ("candel-cpu", "Did you mean candle-cpu"),
-        ("exact:2", "unknown numerics"),
+        ("exact:9", "unknown numerics"),
         ("", "unknown numerics"),
         ("exact+", "unknown form"),
         ("exact+dequant", "unknown form"),

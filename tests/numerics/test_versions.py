@@ -2,19 +2,23 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
+import qdiff
 from qdiff import graph as ops
 from qdiff.backends.interface import Segment
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.files.formats import FORMATS
 from qdiff.graph.builder import Builder
 from qdiff.graph.weights import Weights
+from qdiff.inspection.roundings import setup_notes
 from qdiff.making.random_weights import seeded_tensor
 from qdiff.numerics import exact
 from qdiff.numerics.rounding import INT16
 from qdiff.numerics.setup import Setup
+from qdiff.sources import open_model
 
 
 def graph_of(tensor, setup):
@@ -54,3 +58,37 @@ def test_a_graph_that_reads_an_unlisted_format_as_it_is_does_not_compile():
 
 def test_each_listed_format_is_declared_with_its_integers():
     assert all(FORMATS[name].unpacker for names in exact.OWN_INTEGERS.values() for name in names)
+
+
+def test_the_newest_version_widens_no_quantized_format():
+    quantized = {name for name, format in FORMATS.items() if not format.is_float}
+    assert exact.OWN_INTEGERS[exact.VERSION] == quantized
+
+
+@pytest.mark.parametrize("name", sorted(exact.OWN_INTEGERS[2] - exact.OWN_INTEGERS[1]))
+def test_the_second_version_multiplies_the_gguf_packages_weights(name, rng):
+    tensor, x = seeded_tensor("w", name, (64, 512)), rng.standard_normal((4, 512), np.float32)
+    weights = gguf.quants.dequantize(tensor.data, gguf.GGMLQuantizationType[name])
+    # With the activations' rounding taken out, only float32's is left.
+    expected = INT16.floats(x).astype(np.float64) @ weights.T
+    assert np.abs(product(tensor, x, "exact:2") - expected).max() < 2e-6
+
+
+def test_a_receipt_is_verified_under_its_own_version(seeded):
+    path = seeded("llama", "IQ2_XS")
+    first, second = (
+        qdiff.record(qdiff.load(path, setup, threads=1), [5, 6], 2, ignore_eos=True)
+        for setup in ("exact:1", "exact")
+    )
+    assert (first.setup, second.setup) == ("exact:1", "exact:2")
+    for run in first, second, replace(first, setup=None), replace(first, setup="exact@cuda"):
+        assert qdiff.verify(run, path, threads=1).verified
+    assert qdiff.verify(replace(second, setup="exact:1"), path, threads=1).failure == "logits"
+
+
+def test_a_user_is_told_when_the_first_version_widens_a_file(seeded):
+    def notes(setup, name):
+        return setup_notes(Setup.parse(setup), open_model(seeded("llama", name)))
+
+    assert "exact:1 widens MXFP4" in notes("exact:1", "MXFP4")[0]
+    assert notes("exact", "MXFP4") == notes("exact:1", "F16") == []

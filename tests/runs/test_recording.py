@@ -13,7 +13,7 @@ def test_a_record_is_the_generation_with_the_rows_that_chose_it(seeded):
     assert (run.prompt, run.generated) == (IDS, generation.generated)
     assert (run.text, run.digest) == (generation.text, generation.digest)
     assert np.array_equal(run.logits, model.logits(run.tokens, last=6))
-    assert run.setup == "exact:1"
+    assert run.setup == "exact:2"
 
 
 def test_a_replay_makes_the_calls_that_the_run_made(seeded):

@@ -40,6 +40,16 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
+INLINE void gather(const uint32_t* table, Words indices, Words* two) {
+  const int* entries = reinterpret_cast<const int*>(table);
+  two[0] = Words(_mm256_i32gather_epi32(entries, __m256i(indices & 0xFFFF), 4));
+  two[1] = Words(_mm256_i32gather_epi32(entries, __m256i(indices >> 16), 4));
+}
+
+INLINE Words load_bytes(const void* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Ints round_to_ints(Floats x) { return Ints(_mm256_cvtps_epi32(x)); }
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }

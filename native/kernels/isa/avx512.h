@@ -66,6 +66,15 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
+INLINE void gather(const uint32_t* table, Words indices, Words* two) {
+  two[0] = Words(_mm512_i32gather_epi32(__m512i(indices & 0xFFFF), table, 4));
+  two[1] = Words(_mm512_i32gather_epi32(__m512i(indices >> 16), table, 4));
+}
+
+INLINE Words load_bytes(const void* from) {
+  return Words(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Ints round_to_ints(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
 INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }

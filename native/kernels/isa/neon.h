@@ -47,6 +47,15 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 
+INLINE void gather(const uint32_t* table, Words indices, Words* two) {
+  const auto at = [&](int i) INLINE_LAMBDA { return table[Shorts(indices)[i]]; };
+  UNROLL for (int i = 0; i < 2; i++) two[i] = Words{at(i), at(2 + i), at(4 + i), at(6 + i)};
+}
+
+INLINE Words load_bytes(const void* from) {
+  return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
+}
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }

@@ -46,6 +46,16 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(bytes);
 }
 
+// The entries of `table` at the low half of each lane's word, then those at its high half.
+INLINE void gather(const uint32_t* table, Words indices, Words* two) {
+  for (int i = 0; i < 2 * kLanes; i++) two[i % 2][i / 2] = table[Shorts(indices)[i]];
+}
+
+// One unsigned byte for each lane.
+INLINE Words load_bytes(const void* from) {
+  return __builtin_convertvector(load<Vector<uint8_t>>(from), Words);
+}
+
 // For the float kernels, which may fuse. `exact` never calls it.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -95,7 +95,7 @@ class Runner:
             # A GPU's host holds no other weights, and mapping pages again would slow its steps.
             if self._looked_up >= RESIDENT_EMBEDDINGS and not packed:
                 table.release(table.data)
-            if packed and table.format.is_tuned and name == "embed":
+            if packed and name == "embed":
                 # Decoding a prompt's rows in NumPy can take as long as a GPU's whole step.
                 inputs[name] = PackedRows(table.format, rows, scale)
             else:

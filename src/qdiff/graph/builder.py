@@ -29,7 +29,7 @@ def matmul_plan(tensor: Tensor, setup: Setup, tokens: int) -> tuple[Weights, Mat
         return weights, MatMulRule(HALF, span=rule.span, result=HALF)
     if rule.uncentred:
         weights = weights.to(UNCENTRED[weights.format.name][0])
-    return weights if weights.format.is_tuned else weights.to(F32), rule
+    return weights, rule
 
 
 class Builder:

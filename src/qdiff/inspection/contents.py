@@ -37,7 +37,7 @@ class FormatInfo:
     tensors: int
     weights: int
     bytes: int
-    tuned: bool  # Otherwise it is converted at load, which costs memory and speed.
+    tuned: bool = True  # Every format has kernels. Scripts that ask still get their answer.
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def _formats(file: ModelFile) -> tuple[FormatInfo, ...]:
         tensors = [tensor for tensor in file.tensors.values() if tensor.format == format]
         weights = sum(math.prod(tensor.shape) for tensor in tensors)
         size = sum(tensor.data.nbytes for tensor in tensors)
-        found.append(FormatInfo(format.name, len(tensors), weights, size, format.is_tuned))
+        found.append(FormatInfo(format.name, len(tensors), weights, size))
     return tuple(sorted(found, key=lambda info: -info.bytes))
 
 

@@ -43,9 +43,11 @@ def setup_notes(setup: Setup, file: ModelFile) -> list[str]:
     notes = list(read_architecture(file).notes)
     if setup.switch:
         notes.append(f"{setup.switch} is set, so {setup.numerics.name} runs as {setup}.")
-    if untuned := sorted({t.format.name for t in matrices(file) if not t.format.is_tuned}):
-        notes.append(
-            f"There are no tuned kernels for {', '.join(untuned)}. Such weights are converted at "
-            "load, which is slower and takes more memory."
-        )
+    if setup.is_exact and setup.form == "packed":
+        widened = (t.format for t in matrices(file) if matmul_plan(t, setup, 1)[0].conversions)
+        if names := sorted({format.name for format in widened if not format.is_float}):
+            notes.append(
+                f"{setup.numerics.name} widens {', '.join(names)} to 16 bits at load, which is "
+                "slower and takes more memory. Plain exact keeps them packed."
+            )
     return notes

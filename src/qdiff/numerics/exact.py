@@ -1,4 +1,4 @@
-"""The definition of `exact`, version 1. Every back end gives these bits; docs/exact.md explains it.
+"""The definition of `exact`. Every back end gives these bits; docs/exact.md explains it.
 
 All floats are float32, and each `+ - * /` and `sqrt` below is one IEEE operation, rounded to
 nearest even, never fused or reordered. Sums of integers are exact, so they may run in any order.
@@ -21,11 +21,17 @@ OWN_INTEGERS = {
         | {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
     )
 }
+OWN_INTEGERS[2] = OWN_INTEGERS[1].union(
+    {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"},
+    {"TQ1_0", "TQ2_0", "MXFP4", "NVFP4"},
+)
 VERSION = max(OWN_INTEGERS)  # What plain `exact` means.
 
 f32 = np.float32
 LIMIT = f32(32639)  # The most that two signed bytes hold: 127 * 256 + 127.
 FLOOR = f32(2.0**-32)  # Smaller values are zero, so no subnormal number reaches a result.
+# Smaller scales of weights are zero, for the same reason. Only MXFP4 can hold one.
+SCALE_FLOOR = f32(2.0**-48)
 BLOCK = 32  # Activations that share a scale.
 CHUNK = 256  # Columns whose terms are summed before they join the row's total.
 TILE = 64  # Keys whose probabilities share a scale.
@@ -106,14 +112,15 @@ def matmul(codes: Integers, scales: Floats, weights: tuple[Groups, ...]) -> Floa
     `weights` has one part, or for float weights two: their high bytes, then their low bytes.
     """
     rows, groups, size = weights[0].codes.shape
+    floored = [np.where(np.abs(part.scales) < SCALE_FLOOR, f32(0), part.scales) for part in weights]
     total = np.zeros((len(codes), rows), f32)
     for first in range(0, groups, CHUNK // size):
         chunk = np.zeros_like(total)
         for group in range(first, min(first + CHUNK // size, groups)):
             x = codes[:, group * size : (group + 1) * size]
             scale = scales[:, group * size // BLOCK, None]
-            for part in weights:
-                chunk += _dots(x, part.codes[:, group]) * (part.scales[:, group] * scale)
+            for part, row_scales in zip(weights, floored, strict=True):
+                chunk += _dots(x, part.codes[:, group]) * (row_scales[:, group] * scale)
                 if part.minimums is not None:
                     chunk -= part.minimums[:, group] * (x.sum(1, keepdims=True).astype(f32) * scale)
         total += chunk

@@ -1,6 +1,7 @@
 """`qdiff verify`: computes an `exact` run again, in one pass, and compares every bit."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -112,8 +113,8 @@ def _of_response(served: list[Served], results: list[Verification], model: Model
 
 
 def _setup(run: Run, device: str) -> Setup:
-    """A run that names no setup may be another implementation's."""
-    written = (run.setup or "exact").partition("@")[0]
+    """A run that names no version may be another implementation's, and is held to the first."""
+    written = re.sub(r"^exact(?=\+|$)", "exact:1", (run.setup or "exact").partition("@")[0])
     name = written.partition("+")[0]
     if name.partition(":")[0] != "exact":
         raise QdiffError(

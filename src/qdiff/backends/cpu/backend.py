@@ -14,6 +14,7 @@ from qdiff.backends.cpu.rows import ROW_KERNELS
 from qdiff.backends.cpu.stages import STAGES, Stages
 from qdiff.backends.interface import Cache, Pool, Segment, entry_for, require_kernels
 from qdiff.errors import QdiffError
+from qdiff.files.grids import GRID_FORMATS, grid
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights
 from qdiff.host import cpu_name
@@ -47,10 +48,13 @@ class CpuBackend:
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(CpuBlocks(graph.page_bytes), CpuBlocks(graph.state_bytes))
 
+    def held_bytes(self, weights: Weights) -> int:
+        rows, format = -(-weights.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS, weights.format
+        return int(rows * weights.columns // format.block * self.machine.block_bytes(format.name))
+
     def _load(self, matrices: list[Weights]) -> None:
         """Repack the matrices end to end in the order of their use, for a step to stream."""
-        padded = [-(-w.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS for w in matrices]
-        sizes = [w.bytes // w.rows * rows for w, rows in zip(matrices, padded, strict=True)]
+        sizes = [self.held_bytes(weights) for weights in matrices]
         try:
             pages, offset = _native.Memory(sum(sizes)), 0
         except MemoryError:
@@ -59,8 +63,10 @@ class CpuBackend:
                 "Use a smaller file, or the packed form."
             ) from None
         for weights, size in zip(matrices, sizes, strict=True):
+            if (name := weights.format.name) in GRID_FORMATS:
+                self.machine.load_grid(name, grid(name))
             shape = weights.rows, weights.columns
-            matrix = _native.Matrix(self.machine, weights.format.name, *shape, pages, offset)
+            matrix = _native.Matrix(self.machine, name, *shape, pages, offset)
             for first, rows in weights.slabs():
                 matrix.pack(self.machine, first, rows)
             self.matrices[weights], offset = matrix, offset + size

@@ -13,6 +13,7 @@ import numpy as np
 from cuda.bindings import nvrtc
 
 from qdiff.errors import QdiffError
+from qdiff.files.grids import GRID_FORMATS, grid_words
 from qdiff.numerics import exact
 from qdiff.numerics.formula import Formula
 from qdiff.storage import cache_folder, replacing
@@ -127,7 +128,17 @@ def _options(target: Target) -> list[str]:
 
 def _text(source: Source) -> bytes:
     macros = "".join(f"#define {name} {value}\n" for name, value in source.macros)
-    return f'{macros}#include "{source.file}"\n'.encode()
+    return f'{macros}{_grids(source)}#include "{source.file}"\n'.encode()
+
+
+def _grids(source: Source) -> str:
+    """Each format's grid, as an array. Only those of the formats that `source` names are filled."""
+    named = {value for _, value in source.macros}
+    words = {name: grid_words(name).tolist() if name in named else [0] for name in GRID_FORMATS}
+    return "".join(
+        f"__device__ const unsigned {name}_GRID[] = {{{', '.join(map(hex, entries))}}};\n"
+        for name, entries in words.items()
+    )
 
 
 @cache
@@ -139,7 +150,7 @@ def _files() -> dict[str, bytes]:
 def _constants() -> str:
     """The definition's numbers as macros, so that they are written once."""
     lines = []
-    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2"):
+    for name in ("LIMIT", "FLOOR", "SCALE_FLOOR", "LOG2_E", "EXP2"):
         value = getattr(exact, name)
         literals = ", ".join(f"{float(x).hex()}f" for x in np.atleast_1d(value))
         lines.append(f"#define {name} " + (f"{{{literals}}}" if np.ndim(value) else literals))

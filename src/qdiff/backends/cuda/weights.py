@@ -1,4 +1,4 @@
-"""Weights on the GPU. Matrices keep their bytes, in the tiles that kernels/formats.cuh reads."""
+"""Weights on the GPU. Matrices keep their bytes, in the tiles that kernels/blocks.cuh reads."""
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -30,6 +30,9 @@ FIELD_ENDS = {
     "Q5_0": (2, 6),
     "Q5_1": (4, 8),
     "IQ4_XS": (8,),
+    "MXFP4": (1,),
+    "NVFP4": (4,),
+    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), (2,)),
 }
 
 

@@ -219,7 +219,7 @@ def _templates() -> Any:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    for name in ("LIMIT", "FLOOR", "LOG2_E", "EXP2"):
+    for name in ("LIMIT", "FLOOR", "SCALE_FLOOR", "LOG2_E", "EXP2"):
         templates.globals[name] = getattr(exact, name).tolist()
     templates.globals.update(
         TILE=exact.TILE,

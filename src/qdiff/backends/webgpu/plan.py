@@ -13,7 +13,7 @@ import numpy as np
 from qdiff import graph as ops
 from qdiff.backends.interface import entry_for
 from qdiff.backends.webgpu.device import QUERIES, Buffer
-from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes, pitch
+from qdiff.backends.webgpu.layout import Matrix, ceil_div, head_bytes, leading_grid, pitch
 from qdiff.backends.webgpu.rows import ROW_KERNELS, RowKernel
 from qdiff.backends.webgpu.step import NO_WINDOW, Rows, Step
 from qdiff.files.tensor import Tensor
@@ -225,6 +225,8 @@ def _format_options(weights: Weights) -> Options:
     """What the kernel must know of a format, read off a block of zeros."""
     format = weights.format
     options: Options = {"format": format.name, "head_bytes": head_bytes(format)}
+    options["body_bytes"] = format.block_bytes - head_bytes(format)
+    options["grid_bytes"] = len(leading_grid(format))
     if not format.is_float:
         parts = integer_parts(np.zeros((1, format.block_bytes), np.uint8), format)
         options["parts"], options["group"] = len(parts), parts[0].codes.shape[-1]

@@ -35,7 +35,7 @@ def report(file: Inspection, every_tensor: bool = False) -> Iterator[RenderableT
         return
     formats = [
         [
-            one.format + ("" if one.tuned else " (converted at load: slower)"),
+            one.format,
             f"{one.tensors:,}",
             f"{one.weights:,}",
             f"{8 * one.bytes / max(one.weights, 1):.2f}",

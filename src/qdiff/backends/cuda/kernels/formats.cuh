@@ -1,82 +1,7 @@
-// The formats of weights, as weights.py lays them out.
-//
-// A tile is 32 rows by one chunk of 256 columns. Each row's bytes are cut into quads of 16, and
-// the rows' quads interleave, so that a warp reads 512 bytes at once. A format has two steps,
-// `fetch` and `unpack`, so that a kernel can compute while its loads are in flight.
+// The formats of weights, one declaration each. blocks.cuh says what the names mean.
 #pragma once
 
-#include "numerics.cuh"
-
-// One row of one tile.
-struct Chunk {
-  const u8* tile;
-  u32 row;
-
-  DEVICE uint4 quad(u32 i) const { return load_stream((const uint4*)tile + 32 * i + row); }
-  // The words that remain after `quads` whole quads.
-  DEVICE u32 tail(u32 quads, u32 i) const {
-    return __ldg((const u32*)tile + 128 * quads + 32 * i + row);
-  }
-};
-
-// The bytes that one block of 32 weights needs. Those that a format leaves unset cost nothing.
-struct Packed {
-  uint4 head, low[2], high[2];
-  u32 extra[2];
-};
-
-// 32 weights as `scale * code - minimum`, with codes of one signed byte, in one group or two.
-struct Block {
-  u32 codes[8];
-  float scale[2], minimum[2];
-};
-
-DEVICE u32 word(uint4 quad, u32 i) {
-  return i & 2 ? (i & 1 ? quad.w : quad.z) : (i & 1 ? quad.y : quad.x);
-}
-DEVICE u32 word(const uint4 (&quads)[2], u32 i) { return word(quads[i / 4], i % 4); }
-DEVICE u32 byte(uint4 quad, u32 i) { return word(quad, i / 4) >> 8 * (i % 4) & 0xff; }
-DEVICE u32 pair(uint4 quad, u32 i) { return word(quad, i / 2) >> 16 * (i % 2); }
-
-// The field of BITS bits that starts at `shift` in each byte.
-template <int BITS>
-DEVICE u32 fields(u32 bytes, u32 shift) {
-  return bytes >> shift & 0x01010101 * ((1 << BITS) - 1);
-}
-
-// Subtracts from each byte. No borrow crosses, as the bytes are under 128.
-DEVICE u32 minus(u32 bytes, u32 zero) { return (bytes + 0x01010101 * (128 - zero)) ^ 0x80808080; }
-
-// Word i of a block whose first 16 codes are the low nibbles of a quad.
-DEVICE u32 nibbles(uint4 quad, u32 i) { return fields<4>(word(quad, i % 4), i / 4 * 4); }
-DEVICE u32 fifth_bits(u32 bits, u32 i) { return (bits >> 4 * i & 15) * 0x02040810 & 0x10101010; }
-
-// IQ4's sixteen levels. One permutation looks up eight, so a third picks between two of them.
-DEVICE u32 iq4_levels(u32 nibbles) {
-  const u32 indices = __byte_perm(nibbles | nibbles >> 4, 0, 0x4420), low = indices & 0x7777;
-  return __byte_perm(__byte_perm(0xbfad9881, 0xf6eaddcf, low),
-                     __byte_perm(0x26190d01, 0x71594535, low), 0x3210 | (indices & 0x8888) >> 1);
-}
-
-template <class Code>
-DEVICE Block block(Code code, float scale, float minimum = 0) {
-  Block result;
-  UNROLL (i, 8) result.codes[i] = code(i);
-  result.scale[0] = result.scale[1] = scale;
-  result.minimum[0] = result.minimum[1] = minimum;
-  return result;
-}
-
-template <int CHUNK_BYTES, int GROUPS_ = 1, bool MINIMUMS_ = false, int PARTS_ = 1>
-struct Format {
-  static constexpr int TILE_BYTES = (CHUNK_BYTES + 3) / 4 * 4 * 32;
-  static constexpr int GROUPS = GROUPS_;  // Scales in a block.
-  static constexpr bool MINIMUMS = MINIMUMS_;
-  static constexpr int PARTS = PARTS_;  // Blocks that meet the same 32 activations.
-};
-
-#define FETCH static DEVICE Packed fetch(Chunk c, u32 b)
-#define UNPACK static DEVICE Block unpack(const Packed& p, u32 b)
+#include "grid_formats.cuh"
 
 struct Q8_0 : Format<272> {
   FETCH { return {c.quad(16), {c.quad(2 * b), c.quad(2 * b + 1)}}; }
@@ -101,6 +26,19 @@ struct Q4_0 : Format<144> {
     return block(code, half_to_float(pair(p.head, b)));
   }
 };
+
+// Four nibbles, in the low 16 bits, to their entries of a table of 16 bytes. One permutation looks
+// up eight, so a third picks between two of them.
+DEVICE u32 look_up(uint4 table, u32 indices) {
+  const u32 low = indices & 0x7777;
+  return __byte_perm(__byte_perm(table.x, table.y, low), __byte_perm(table.z, table.w, low),
+                     0x3210 | (indices & 0x8888) >> 1);
+}
+
+DEVICE u32 iq4_levels(u32 nibbles) {
+  return look_up({0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535},
+                 __byte_perm(nibbles | nibbles >> 4, 0, 0x4420));
+}
 
 struct IQ4_NL : Q4_0 {
   UNPACK {
@@ -229,6 +167,65 @@ struct IQ4_XS : Format<136> {
     const int scale = (p.extra[1] >> 4 * b & 15) | (p.extra[0] >> (16 + 2 * b) & 3) << 4;
     const auto code = [&](u32 i) { return iq4_levels(nibbles(p.low[0], i)); };
     return block(code, half_to_float(p.extra[0]) * float(scale - 32));
+  }
+};
+
+// Four E2M1 values, doubled: those of a word's low nibbles, or of its high ones.
+DEVICE u32 fp4_levels(u32 bytes, bool high) {
+  constexpr uint4 LEVELS = {0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc};
+  return __byte_perm(look_up(LEVELS, bytes), look_up(LEVELS, bytes >> 16), high ? 0x7531 : 0x6420);
+}
+
+struct MXFP4 : Format<136> {
+  FETCH { return {{}, {c.quad(b)}, {}, {c.tail(8, b / 4)}}; }
+  UNPACK {
+    const u32 exponent = p.extra[0] >> b % 4 * 8 & 0xff;
+    const float scale = __uint_as_float(max(exponent, 1u) - 1 << 23);
+    const auto code = [&](u32 i) { return fp4_levels(word(p.low[0], i % 4), i / 4); };
+    return block(code, scale < SCALE_FLOOR ? 0 : scale);
+  }
+};
+
+struct NVFP4 : Format<144, 2> {
+  FETCH { return {c.quad(8), {c.quad(b)}}; }
+  UNPACK {
+    const auto code = [&](u32 i) { return fp4_levels(word(p.low[0], i / 4 * 2 + i % 2), i & 2); };
+    Block result = block(code, 0);
+    UNROLL (group, 2) {  // E4M3's bits are those of a half that is 256 times smaller.
+      const u32 bits = byte(p.head, 2 * b + group);
+      result.scale[group] = bits == 0x7f ? 0 : half_to_float((bits & 0x7f) << 7) * 128;
+    }
+    return result;
+  }
+};
+
+struct TQ2_0 : Format<66> {
+  FETCH { return {{}, {c.quad(b / 4 * 2), c.quad(b / 4 * 2 + 1)}, {}, {c.tail(4, 0)}}; }
+  UNPACK {
+    const auto code = [&](u32 i) { return minus(fields<2>(word(p.low, i), b % 4 * 2), 1); };
+    return block(code, half_to_float(p.extra[0]));
+  }
+};
+
+// Digit `place`, in base 3, of four bytes that count 256ths.
+DEVICE u32 trits(u32 bytes, u32 place) {
+  const u32 power = 0x511b090301ull >> 8 * place & 0xff;
+  const auto two = [&](u32 shift) { return ((bytes >> shift & 0xff00ff) * power & 0xff00ff) * 3; };
+  return __byte_perm(two(0), two(8), 0x7351);
+}
+
+// Five digits of 32 bytes, then five of 16 bytes, then four of 4 bytes.
+struct TQ1_0 : Format<54> {
+  FETCH {
+    return {{}, {c.quad(b < 5 ? 0 : 2), c.quad(b < 5 ? 1 : 2)}, {}, {c.tail(3, 1), c.tail(3, 0)}};
+  }
+  UNPACK {
+    const auto code = [&](u32 i) {
+      const bool last = b == 7 && i >= 4;
+      const u32 place = last ? i - 4 : b < 5 ? b : 2 * (b - 5) + i / 4;
+      return minus(trits(last ? p.extra[1] : word(p.low, i), place), 1);
+    };
+    return block(code, half_to_float(p.extra[0]));
   }
 };
 

@@ -1,5 +1,5 @@
-// Takes rows as the file holds them to tiles (see formats.cuh).
-#include "formats.cuh"
+// Takes rows as the file holds them to tiles (see blocks.cuh).
+#include "blocks.cuh"
 
 // A thread block writes one tile. Byte i of a row's chunk comes from its byte `order[i]`.
 KERNEL(256)

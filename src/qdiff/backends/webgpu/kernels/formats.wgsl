@@ -9,7 +9,7 @@ const ROW_TILE = {{ ROW_TILE }}u;
 struct Row { body: u32, head: u32 }
 
 fn find_row(row: u32) -> Row {
-    let tile = row / ROW_TILE * shape.tile_vectors;
+    let tile = {{ grid_bytes // 16 }}u + row / ROW_TILE * shape.tile_vectors;
     return Row(tile + row % ROW_TILE, 4u * (tile + shape.body_vectors) + row % ROW_TILE);
 }
 fn body(row: Row, i: u32) -> vec4u { return bodies[row.body + i * ROW_TILE]; }
@@ -50,8 +50,28 @@ fn levels(nibbles: vec4u) -> vec4u {
     {% endfor %}
     return bytes;
 }
+{% elif format.endswith("FP4") %}
+// The values of E2M1, doubled: 0, 1, 2, 3, 4, 6, 8 and 12, with a sign in the fourth bit.
+fn levels(nibbles: vec4u) -> vec4u {
+    let large = field(nibbles, 2u, 1u) * 3u;
+    let above = nibbles & large;  // How far a value is past the fifth.
+    let sizes = field(nibbles, 0u, 7u) + above + (above & (above << vec4(1u)) & vec4(0x02020202u));
+    let ones = field(nibbles, 3u, 1u);
+    return centre((sizes ^ (ones * 15u)) + 0x10101010u - ones * 15u, 16u);
+}
+{% elif format == "TQ1_0" %}
+// Digit `place`, in base 3, of bytes that count 256ths, less one.
+fn trits(bytes: vec4u, place: vec4u) -> vec4u {
+    let power = select((vec4(0x1b090301u) >> (place % 4u * 8u)) & vec4(255u), vec4(81u), place == vec4(4u));
+    let even = (((bytes & vec4(0xff00ffu)) * power) & vec4(0xff00ffu)) * 3u;
+    let odd = ((((bytes >> vec4(8u)) & vec4(0xff00ffu)) * power) & vec4(0xff00ffu)) * 3u;
+    return centre(((even >> vec4(8u)) & vec4(0x30003u)) | (odd & vec4(0x3000300u)), 1u);
+}
 {% endif %}
 
+{% if grid_bytes %}
+{% include "grid_formats.wgsl" %}
+{% else %}
 // Weights `32 * j` onwards of a chunk of 256. Only WIDE has a second part.
 fn unpack(row: Row, chunk: u32, j: u32, part: u32) -> Block {
     let n = 8u * chunk + j;
@@ -134,9 +154,40 @@ fn unpack(row: Row, chunk: u32, j: u32, part: u32) -> Block {
     {% endfor %}
     let pair = body(row, 13u * chunk + 12u)[j / 2u] >> (j % 2u * 16u);
     b.scales = scaled(head(row, chunk), (both_bytes(pair, 255u) ^ vec2(128)) - 128);
+    {% elif format == "MXFP4" %}
+    let nibbles = body(row, n);
+    b.first = levels(field(nibbles, 0u, 15u));
+    b.second = levels(field(nibbles, 4u, 15u));
+    let exponent = (head(row, n / 2u) >> (n % 2u * 8u)) & 255u;
+    let scale = bitcast<f32>((max(exponent, 1u) - 1u) << 23u);
+    b.scales = vec2(select(scale, 0f, scale < {{ SCALE_FLOOR }}f));
+    {% elif format == "NVFP4" %}
+    let nibbles = body(row, n);
+    b.first = levels((nibbles.xyxy >> vec4(0u, 0u, 4u, 4u)) & vec4(0x0f0f0f0fu));
+    b.second = levels((nibbles.zwzw >> vec4(0u, 0u, 4u, 4u)) & vec4(0x0f0f0f0fu));
+    // E4M3's bits are those of a half that is 256 times smaller. ggml reads its NaN as zero.
+    let bytes = vec2u(both_bytes(head(row, n), 255u));
+    let halves = (select(bytes, vec2u(), bytes == vec2(127u)) & vec2(127u)) << vec2(7u);
+    b.scales = vec2(from_half(halves.x), from_half(halves.y)) * 128f;
+    {% elif format == "TQ2_0" %}
+    b.first = centre(field(body(row, 4u * chunk + j / 4u * 2u), j % 4u * 2u, 3u), 1u);
+    b.second = centre(field(body(row, 4u * chunk + j / 4u * 2u + 1u), j % 4u * 2u, 3u), 1u);
+    b.scales = vec2(from_half(head(row, chunk)));
+    {% elif format == "TQ1_0" %}
+    // Five digits of 32 bytes, then five of 16 bytes, then four of 4 bytes.
+    let wide = j < 5u;
+    let place = vec4(select(2u * (j % 5u), j, wide));
+    let last = vec4(head(row, 3u * chunk) | (head(row, 3u * chunk + 1u) << 16u));
+    b.first = trits(body(row, 3u * chunk + select(2u, 0u, wide)), place);
+    b.second = trits(
+        select(body(row, 3u * chunk + select(2u, 1u, wide)), last, j == 7u),
+        select(place + u32(!wide), vec4(0u, 1u, 2u, 3u), j == 7u),
+    );
+    b.scales = vec2(from_half(head(row, 3u * chunk + 2u)));
     {% endif %}
     return b;
 }
+{% endif %}
 
 fn signed_bytes(word: u32) -> vec4i {
     return bitcast<vec4i>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u);
