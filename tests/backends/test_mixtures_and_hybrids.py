@@ -1,5 +1,6 @@
 """What the operations' own cases leave out: floats, foreign routes, infinities and threads."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from qdiff import graph as ops
 from qdiff.backends.cases import cases_of, graph_of
 from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
+from qdiff.backends.webgpu.plan import HARDWARE
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph.builder import Builder
@@ -86,7 +88,7 @@ def mixture(setup, format, tokens, own_rows=False):
 
 @pytest.mark.parametrize("kind", FLOAT_KINDS, ids=lambda kind: kind.__name__)
 def test_f32_is_close_to_the_ideal(backend, kind):
-    for case in cases_of(kind):
+    for case in list(cases_of(kind))[-4:]:  # Whole models cover the plainer ones.
         graph = graph_of(case, "f32")
         inputs = noise(graph, 70)
         wide = {name: x.astype(np.float64) for name, x in inputs.items()}
@@ -116,6 +118,16 @@ def test_given_routes_may_repeat_an_expert_or_name_none(backend):
     inputs["routes"][:, :USED] = 4, 1e9, 4.7  # More slots for one expert than a step has tokens.
     inputs["routes"][::9, 0] = -3
     assert_same_bits(*(feed(b, graph, inputs, [199, 1]) for b in (backend, ORACLE)))
+
+
+@pytest.mark.skipif("webgpu" not in TARGETS, reason="WebGPU is not a target")
+def test_an_expert_may_span_two_of_webgpus_buffers_on_a_real_gpus_tiles():
+    backend = backend_for("webgpu")
+    backend.device, backend.tuning = copy.copy(backend.device), HARDWARE
+    backend.device.buffer_limit = 40_000  # 144 rows.
+    graph, inputs = mixture("exact", "Q8_0", 23)
+    assert_same_bits(*(feed(b, graph, inputs, [20, 3]) for b in (backend, ORACLE)))
+    assert {len(matrix.pieces) for matrix in backend._matrices.values()} == {3}
 
 
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])

@@ -10,5 +10,5 @@ _VARIANTS = {*(f"Attention-{i}" for i in range(3, 7)), *(f"Rope-{i}" for i in ra
 GAPS = {
     "cpu": set(),
     "cuda": _NEW | _VARIANTS,
-    "webgpu": _NEW | _VARIANTS,
+    "webgpu": set(),
 }

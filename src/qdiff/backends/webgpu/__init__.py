@@ -2,19 +2,17 @@
 
 import numpy as np
 
-from qdiff import graph as ops
-from qdiff.backends.interface import Pool, entry_for, require_kernels
+from qdiff.backends.interface import Pool, require_kernels
 from qdiff.backends.webgpu.blocks import WebGpuBlocks
 from qdiff.backends.webgpu.device import Adapter, Buffer, adapters, open_device
 from qdiff.backends.webgpu.layout import Matrix, pitch, upload
+from qdiff.backends.webgpu.lowering import can_run
 from qdiff.backends.webgpu.plan import HARDWARE, SOFTWARE, Planner
 from qdiff.backends.webgpu.program import WebGpuProgram
-from qdiff.backends.webgpu.rows import ROW_KERNELS
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights
-from qdiff.numerics.rounding import HALF, INT16
 
 __all__ = ["WebGpuBackend", "list_devices"]
 
@@ -37,19 +35,7 @@ class WebGpuBackend:
         self._vectors: dict[Tensor, Buffer] = {}
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
-        """The roundings of presets are left to the CPU."""
-        match op := node.op:
-            case ops.Quantize():
-                return graph.arithmetic == "exact" and op.rounding == INT16
-            case ops.Round():
-                return op.rounding == HALF
-            case ops.MatMul():
-                return op.weight_rounding == "none" and not op.half_total
-            case ops.Attention() | ops.Rope() if not op.is_plain:
-                return False
-            case ops.Attention():
-                return graph.arithmetic == "exact" or op.cache == "f32"
-        return entry_for(ROW_KERNELS, op) is not None
+        return can_run(node.op, graph.arithmetic == "exact")
 
     def compile(self, graph: Graph) -> WebGpuProgram:
         if graph.arithmetic == "float64":

@@ -14,6 +14,7 @@ import numpy as np
 from qdiff.backends.interface import OutOfMemory
 from qdiff.errors import QdiffError
 from qdiff.files.formats import IQ4_LEVELS
+from qdiff.graph.experts import MAX_EXPERTS
 from qdiff.host import physical_memory
 from qdiff.numerics import exact
 
@@ -29,6 +30,12 @@ LIMITS = (
     "max-storage-buffer-binding-size",
     "max-compute-workgroups-per-dimension",
 )
+# What every WebGPU device has. Asking for no more holds the kernels to it, on any device.
+PORTABLE_LIMITS = {
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-storage-size": 16384,
+}
 # These belong to a pool, so they are bound apart from what belongs to the model.
 CACHE_BINDINGS = ("cache", "cache_vectors")
 _BINDING = re.compile(r"^var<(uniform|storage, read|storage, read_write)> (\w+):", re.MULTILINE)
@@ -71,7 +78,7 @@ class Device:
         self.buffer_limit: int = min(limits[LIMITS[0]], limits[LIMITS[1]], 2**31 - 256)
         self.grid_limit: int = limits[LIMITS[2]]
         try:
-            self.gpu = adapter.handle.request_device_sync(required_limits=limits)
+            self.gpu = adapter.handle.request_device_sync(required_limits=limits | PORTABLE_LIMITS)
         except (RuntimeError, _wgpu().GPUError) as error:
             raise QdiffError(
                 f"{self.description} cannot be opened: {_cause(error)}. Update its driver."
@@ -225,6 +232,7 @@ def _templates() -> Any:
         TILE=exact.TILE,
         ROW_TILE=ROW_TILE,
         QUERIES=QUERIES,
+        MAX_EXPERTS=MAX_EXPERTS,
         IQ4_WORDS=IQ4_LEVELS.view(np.uint32).tolist(),
     )
     return templates

@@ -10,11 +10,13 @@ from qdiff.arrays import Floats
 from qdiff.backends.interface import Pool, Segment, cut_into_steps
 from qdiff.backends.webgpu.device import Buffer, Device, Kernel
 from qdiff.backends.webgpu.layout import pitch
-from qdiff.backends.webgpu.plan import Grid, Launch, Planner, Value
+from qdiff.backends.webgpu.lowering import launches
+from qdiff.backends.webgpu.plan import Grid, Launch, Options, Planner, Value
 from qdiff.backends.webgpu.step import Rows, Step
 from qdiff.errors import QdiffError
-from qdiff.graph import Input
+from qdiff.graph import ExpertMatMul, Input
 from qdiff.graph.buffers import share_buffers
+from qdiff.graph.operation import KeysAndValues
 from qdiff.numerics import exact
 
 # Up to here, attention has too few queries to fill a GPU without its tiles: tokens, or sequences
@@ -26,13 +28,13 @@ SPLIT_TOKENS, SPLIT_SEQUENCES = 4, 32
 LAUNCHES_PER_SUBMISSION = 64
 FAULT_BYTES = 4
 
-Dispatch = tuple[Kernel, Any, Grid, int | None]  # With its bind group, and its cache's layer.
+Dispatch = tuple[Kernel, Any, Grid, Launch]  # The second is its bind group.
 
 
 class WebGpuProgram:
     def __init__(self, device: Device, planner: Planner) -> None:
         self._device, self._graph = device, planner.graph
-        self._launches = list(planner.launches())
+        self._launches = list(launches(planner))
         nodes = self._graph.nodes
         self._inputs = [planner.value(node.name) for node in nodes if isinstance(node.op, Input)]
         self._outputs = [planner.value(name) for name in dict.fromkeys(self._graph.outputs)]
@@ -66,7 +68,10 @@ class WebGpuProgram:
         sizes = [x.row_bytes for x in self._homes.values() if x.rows == rows]
         # All outputs come back in one buffer, which both kinds of rows share.
         sizes.append(2 * sum(x.row_bytes for x in self._outputs if x.rows == rows) + FAULT_BYTES)
-        most = min(self._device.buffer_limit // max(sizes), self._device.grid_limit)
+        # A product by expert may take a workgroup for each of a token's slots.
+        nodes = self._graph.nodes
+        slots = [1, *(x.width // x.op.rows for x in nodes if isinstance(x.op, ExpertMatMul))]
+        most = min(self._device.buffer_limit // max(sizes), self._device.grid_limit // max(slots))
         if most < self._token_tile:
             raise QdiffError(
                 f"this model's rows are too wide for {self._device.description}. Run on the CPU."
@@ -134,14 +139,21 @@ class WebGpuProgram:
         # Steps differ in their dispatches only when a tile of keys begins or leaves a window.
         windows = {op.window for op in self._graph.attentions} if step.split else ()
         tiles = [step.tiles(window) for window in windows]
-        key = step.tokens, step.wanted, step.split, step.runs, step.longest, tiles
+        key = (
+            step.tokens,
+            step.wanted,
+            step.split,
+            step.runs,
+            step.longest,
+            len(step.segments),
+            tiles,
+        )
         if key != self._recent[0]:
-            launches = (launch for launch in self._launches if step.count(launch.rows))
-            self._recent = key, [self._dispatch(launch, step) for launch in launches]
+            plans = ((x, *x.configure(step)) for x in self._launches if step.count(x.rows))
+            self._recent = key, [self._dispatch(*plan) for plan in plans if all(plan[2])]
         return self._recent[1]
 
-    def _dispatch(self, launch: Launch, step: Step) -> Dispatch:
-        options, grid = launch.configure(step)
+    def _dispatch(self, launch: Launch, options: Options, grid: Grid) -> Dispatch:
         kernel = self._device.kernel(launch.kernel, **options)
         if (launch, kernel) not in self._groups:
             buffers = {
@@ -156,7 +168,7 @@ class WebGpuProgram:
                 "shape": shape,
             }
             self._groups[launch, kernel] = self._device.bind(kernel, 0, buffers)
-        return kernel, self._groups[launch, kernel], grid, launch.layer
+        return kernel, self._groups[launch, kernel], grid, launch
 
     def _submit(self, step: Step, pool: Pool | None) -> None:
         dispatches, count = self._dispatches(step), LAUNCHES_PER_SUBMISSION
@@ -205,13 +217,16 @@ class WebGpuProgram:
 
 def _encode(compute: Any, dispatches: Sequence[Dispatch], pool: Pool | None) -> None:
     current = None
-    for kernel, group, (x, y, z), layer in dispatches:
+    for kernel, group, (x, y, z), launch in dispatches:
         if kernel is not current:
             compute.set_pipeline(kernel.pipeline)
             current = kernel
         compute.set_bind_group(0, group)
-        if layer is not None:
+        if state := launch.state:
             assert pool is not None
-            compute.set_bind_group(1, pool.pages.group(layer, kernel))
+            if isinstance(state, KeysAndValues):
+                compute.set_bind_group(1, pool.pages.group(state.layer, kernel))
+            else:
+                compute.set_bind_group(1, pool.states.group(state.index, kernel))
         compute.dispatch_workgroups(x, y, z)
     compute.end()

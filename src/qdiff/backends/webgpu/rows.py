@@ -6,6 +6,7 @@ from typing import Any
 
 from qdiff import graph as ops
 from qdiff.backends.webgpu.layout import pitch
+from qdiff.numerics.formula import Formula
 
 SPELLINGS = {
     "add": "add({}, {})",
@@ -30,10 +31,20 @@ class RowKernel:
     options: Mapping[str, object] = field(default_factory=dict)  # More variables of the template.
 
 
+def formula_source(formula: Formula) -> str:
+    """The body of a function of `a0`, `a1` and so on."""
+    return formula.source("let", SPELLINGS, [f"a{k}" for k in range(formula.arguments)])
+
+
+def rotation_options(op: ops.Rope, *bindings: str) -> dict[str, object]:
+    """For lanes.wgsl, which then has a function that rotates each of `bindings`."""
+    angles = {"turned": op.rotated, "angles_pitch": pitch(op.rotated)}
+    return {"rotated": bindings, "pairing": op.pairing, **angles}
+
+
 def _pointwise(op: ops.Pointwise, widths: Sequence[int]) -> RowKernel:
     count = op.formula.arguments
-    formula = op.formula.source("let", SPELLINGS, [f"a{k}" for k in range(count)])
-    options = {"formula": formula, "arguments": count, "inputs": op.inputs}
+    options = {"formula": formula_source(op.formula), "arguments": count, "inputs": op.inputs}
     return RowKernel("pointwise", ("x", *(f"x{k}" for k in range(1, count))), options=options)
 
 
@@ -42,8 +53,7 @@ def _norm(op: ops.Norm, widths: Sequence[int]) -> RowKernel:
 
 
 def _rope(op: ops.Rope, widths: Sequence[int]) -> RowKernel:
-    options = {"pairing": op.pairing, "rotated": ("x",)}
-    return RowKernel("rope", ("x", "angles"), op.head_size, options=options)
+    return RowKernel("rope", ("x", "angles"), op.head_size, options=rotation_options(op, "x"))
 
 
 def _gather(op: ops.Gather, widths: Sequence[int]) -> RowKernel:
@@ -53,12 +63,19 @@ def _gather(op: ops.Gather, widths: Sequence[int]) -> RowKernel:
     return RowKernel("gather", bindings, shape=shape, options={"inputs": len(widths)})
 
 
+def _combine(op: ops.Combine, widths: Sequence[int]) -> RowKernel:
+    bindings = ("x", "routes", "always", "gate")[: len(widths)]
+    shape = {"used": widths[1] // 2, "routes_pitch": pitch(widths[1]), "gate_pitch": pitch(1)}
+    return RowKernel("combine", bindings, shape=shape, options={"inputs": len(widths)})
+
+
 # Each takes an operation and the widths of its inputs.
 ROW_KERNELS: dict[type[ops.Op], Callable[[Any, Sequence[int]], RowKernel]] = {
     ops.Pointwise: _pointwise,
     ops.Norm: _norm,
     ops.Rope: _rope,
     ops.Gather: _gather,
+    ops.Combine: _combine,
     ops.Last: lambda op, widths: RowKernel("last"),
     ops.Quantize: lambda op, widths: RowKernel("copy"),
     ops.Round: lambda op, widths: RowKernel("half"),

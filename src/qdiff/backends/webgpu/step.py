@@ -57,10 +57,12 @@ class Step:
         """The `Step` struct, and the words of `tables`."""
         wanted_at = 4 * self.tokens
         runs_at = wanted_at + self.wanted
-        pages_at = runs_at + 2 * self.runs
+        firsts_at = runs_at + 2 * self.runs
+        pages_at = firsts_at + len(self.segments)
         places: list[int] = []
         wanted: list[int] = []
         runs: list[int] = []
+        firsts: list[int] = []
         pages: list[int] = []
         for segment in self.segments:
             cache, first, count = segment.cache, len(places) // 4, segment.tokens
@@ -70,6 +72,8 @@ class Step:
             wanted += range(first + count - segment.wanted, first + count)
             for at in range(0, count, self.longest):
                 runs += first + at, min(self.longest, count - at)
+            firsts.append(first)
             pages += cache.pages if cache else ()
-        now = struct.pack("6I", 0, self.tokens, self.split, self.longest, wanted_at, runs_at)
-        return now, np.array(places + wanted + runs + pages, np.uint32)
+        counts = self.tokens, self.wanted, self.split, self.longest
+        now = struct.pack("8I", 0, *counts, wanted_at, runs_at, firsts_at)
+        return now, np.array(places + wanted + runs + firsts + pages, np.uint32)

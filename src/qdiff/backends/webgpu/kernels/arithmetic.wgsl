@@ -6,10 +6,12 @@
 struct Step {
     zero: u32,    // Always 0, which the compiler cannot know.
     tokens: u32,
+    wanted: u32,
     split: u32,   // Whether each of attention's tiles has workgroups of its own.
     longest: u32, // The tokens in the longest run.
-    wanted: u32,  // Where these lists start in `tables`; see places.wgsl.
-    runs: u32,
+    wanted_at: u32,  // Where these lists start in `tables`; see places.wgsl.
+    runs_at: u32,
+    firsts_at: u32,
 }
 var<uniform> now: Step;
 
@@ -118,3 +120,7 @@ fn divide(a: f32, b: f32) -> f32 { return a / b; }
 fn square_root(x: f32) -> f32 { return sqrt(x); }
 fn two_to(power: f32) -> f32 { return exp2(min(power, 126f)); }
 {% endif %}
+
+// As numerics/activations.py has them.
+fn sigmoid(x: f32) -> f32 { return divide(1f, add(1f, two_to(-mul(x, LOG2_E)))); }
+fn silu(x: f32) -> f32 { return divide(x, add(1f, two_to(-mul(x, LOG2_E)))); }

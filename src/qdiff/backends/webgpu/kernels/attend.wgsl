@@ -1,5 +1,6 @@
-// Attention for eight queries of one run of tokens that share a head of keys and values. A workgroup goes through
-// their tiles in order or, when `split`, takes one tile. The op "join" of rows.wgsl ends the work.
+// Attention for eight queries of one run of tokens that share a head of keys and values. A workgroup
+// goes through their tiles in order or, when `split`, takes one tile. The op "join" of rows.wgsl
+// ends the work.
 //
 // Under `exact` codes multiply as 32-bit integers, which costs what four byte products would.
 {% include "arithmetic.wgsl" %}
@@ -15,11 +16,29 @@ alias Codes = vec4<Code>;
 var<uniform> shape: Shape;
 var<storage, read> queries: array<Codes>;
 var<storage, read_write> parts: array<f32>;
+{% if has_sinks %}
+var<storage, read> sinks: array<f32>;
+{% endif %}
 var<storage, read> cache: array<u32>;
 var<storage, read> cache_vectors: array<vec4u>;  // The same buffer.
 
 const QUERIES = {{ QUERIES }}u;
+{% if head_size <= 256 %}
 var<workgroup> held_queries: array<Codes, QUERIES * SIZE / 4u>;
+fn hold_query(lane: u32, first: u32) {
+    for (var i = lane % 8u; i < SIZE / 4u; i += 8u) {
+        held_queries[lane / 8u * SIZE / 4u + i] = queries[first + i];
+    }
+}
+fn query_at(query: u32, i: u32) -> Codes { return held_queries[query * SIZE / 4u + i]; }
+{% else %}
+// Such heads would not fit the 16 KiB of workgroup memory that every device has.
+var<workgroup> query_places: array<u32, QUERIES>;
+fn hold_query(lane: u32, first: u32) {
+    if (lane % 8u == 0u) { query_places[lane / 8u] = first; }
+}
+fn query_at(query: u32, i: u32) -> Codes { return queries[query_places[query] + i]; }
+{% endif %}
 // The next two are [key][query], and the others [query] or [query][thread of that query].
 var<workgroup> products: array<Codes, TILE * QUERIES / 4u>;
 var<workgroup> weights: array<Code, TILE * QUERIES>;
@@ -52,8 +71,8 @@ fn score(tile: u32, key: u32) {
             let second = bitcast<vec4f>(cache_vectors[tile / 4u + (2u * eighth + 1u) * TILE + key]);
             {% endif %}
             {% for q in range(QUERIES) %}
-            sums[{{ q // 4 }}][{{ q % 4 }}] += dot(first, held_queries[{{ q }}u * SIZE / 4u + 2u * eighth])
-                + dot(second, held_queries[{{ q }}u * SIZE / 4u + 2u * eighth + 1u]);
+            sums[{{ q // 4 }}][{{ q % 4 }}] += dot(first, query_at({{ q }}u, 2u * eighth))
+                + dot(second, query_at({{ q }}u, 2u * eighth + 1u));
             {% endfor %}
         }
         {% endfor %}
@@ -68,6 +87,8 @@ fn score(tile: u32, key: u32) {
 {% endmacro %}
 fn plus(a: Code, b: Code) -> Code { return a + b; }
 
+fn capped(a0: f32) -> f32 { {{ cap or "return a0;" }} }
+
 struct Softmax { peak: f32, mass: f32, scale: f32 }
 
 // Eight threads per query, eight keys each: the tile's weights for the keys in [seen, end).
@@ -78,10 +99,10 @@ fn soften(tile: u32, lane: u32, scale: f32, seen: u32, end: u32) -> Softmax {
     {% for i in range(8) %}
     let key{{ i }} = lane % 8u + {{ 8 * i }}u;
     let sees{{ i }} = key{{ i }} >= seen && key{{ i }} < end;
-    let score{{ i }} = mul(
+    let score{{ i }} = capped(mul(
         f32(products[2u * key{{ i }} + query / 4u][query % 4u]),
         {{ "mul(scale, bitcast<f32>(cache[tile + 2u * PLANE + key%d]))" % i if exact else "scale" }},
-    );
+    ));
     highest = max(highest, select(LOWEST, score{{ i }}, sees{{ i }}));
     {% endfor %}
     peaks[lane] = highest;
@@ -174,9 +195,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     if (first_query > last_query) { return; }
     let query = min(first_query + lane / 8u, last_query);
     let record = record_of(query, kv_head);
-    for (var i = lane % 8u; i < SIZE / 4u; i += 8u) {
-        held_queries[lane / 8u * SIZE / 4u + i] = queries[record * RECORD / 4u + i];
-    }
+    hold_query(lane, record * RECORD / 4u);
     let scale = bitcast<f32>(queries[(record * RECORD + SIZE) / 4u].x);
     let position = position_of(query / sharers);
     let end = position_of(last_query / sharers) + 1u;
@@ -191,6 +210,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) la
     // A tile that a query does not see has the lowest peak and no weight, so it changes nothing.
     var peak = LOWEST;
     var mass = 0f;
+    {% if has_sinks %}
+    if (group.z == 0u) {  // `exact.sink_states`, which come before the first tile.
+        let sink = mul(flush(sinks[record % shape.heads]), LOG2_E);
+        peak = ceil(sink);
+        mass = two_to(sub(sink, peak));
+    }
+    {% endif %}
     var mixed = array<vec4f, {{ 2 * depth }}>();
     for (; key < stop; key += TILE) {
         let tile = (page_of(run.x, key) * shape.kv_heads + kv_head) * TILE_WORDS;

@@ -2,6 +2,9 @@
 //
 // For a few tokens, `slices` threads share a row: each takes a chunk of 256 columns, and one adds
 // the chunks in order. For many, a thread goes through its rows' chunks alone.
+//
+// If `routed`, the tokens are slots of one expert, and the rows are that expert's.
+{% set reads_routes = tokens == 1 %}
 {% include "arithmetic.wgsl" %}
 
 struct Shape {
@@ -13,6 +16,12 @@ struct Shape {
     pitch: u32,
     has_bias: u32,
     has_residual: u32,
+    {% if routed %}
+    experts: u32,
+    used: u32,
+    routes_pitch: u32,
+    sharers: u32,  // The slots that read one row of x.
+    {% endif %}
 }
 var<uniform> shape: Shape;
 {% include "formats.wgsl" %}
@@ -22,9 +31,17 @@ var<storage, read> bias: array<f32>;
 var<storage, read> residual: array<f32>;
 var<storage, read_write> y: array<f32>;
 
+{% if routed %}
+{% include "slots.wgsl" %}
+{% if not reads_routes %}
+var<storage, read> sorted: array<u32>;
+{% endif %}
+{% endif %}
+
 const LANES = {{ lanes }}u;
 const SLICES = {{ slices }}u;
 alias Sums = array<f32, {{ rows * tokens }}>;
+alias Places = array<u32, {{ tokens }}>;  // Each token's first block in x.
 
 {% if exact %}
 fn dots(w: vec4u, bytes: vec4u) -> i32 {
@@ -48,7 +65,7 @@ fn accumulate(before: f32, w: Block, high: array<vec4u, 2>, low: array<vec4u, 2>
 {% endif %}
 
 // Adds block `j` of a chunk to each of the thread's sums.
-fn add_block(before: Sums, rows: array<Row, {{ rows }}>, token: u32, chunk: u32, j: u32) -> Sums {
+fn add_block(before: Sums, rows: array<Row, {{ rows }}>, places: Places, chunk: u32, j: u32) -> Sums {
     var sums = before;
     {% for r in range(rows) %}
     {% if exact %}
@@ -61,7 +78,7 @@ fn add_block(before: Sums, rows: array<Row, {{ rows }}>, token: u32, chunk: u32,
     {% endfor %}
     {% for t in range(tokens) %}
     {
-        let at = ((token + {{ t }}u) * shape.blocks + 8u * chunk + j) * {{ 5 if exact else 8 }}u;
+        let at = (places[{{ t }}] + 8u * chunk + j) * {{ 5 if exact else 8 }}u;
         {% if exact %}
         let high = array(x[at], x[at + 1u]);
         let low = array(x[at + 2u], x[at + 3u]);
@@ -84,24 +101,26 @@ fn add_block(before: Sums, rows: array<Row, {{ rows }}>, token: u32, chunk: u32,
     return sums;
 }
 
-fn sum_chunk(rows: array<Row, {{ rows }}>, token: u32, chunk: u32) -> Sums {
+fn sum_chunk(rows: array<Row, {{ rows }}>, places: Places, chunk: u32) -> Sums {
     var sums = Sums();
     let count = min(8u, shape.blocks - min(shape.blocks, 8u * chunk));
     {% if unrolled %}
     if (count == 8u) {  // With no branch between them, a whole chunk's loads are in flight at once.
         {% for j in range(8) %}
-        sums = add_block(sums, rows, token, chunk, {{ j }}u);
+        sums = add_block(sums, rows, places, chunk, {{ j }}u);
         {% endfor %}
         return sums;
     }
     {% endif %}
-    for (var j = 0u; j < count; j++) { sums = add_block(sums, rows, token, chunk, j); }
+    for (var j = 0u; j < count; j++) { sums = add_block(sums, rows, places, chunk, j); }
     return sums;
 }
 
-fn store(token: u32, row: u32, total: f32) {
-    if (row >= shape.rows) { return; }
-    let at = token * shape.pitch + shape.first_row + row;
+// `row` counts within this buffer of weights, and the token's result starts at the row `origin`.
+fn store(token: u32, origin: u32, row: u32, total: f32) {
+    let column = shape.first_row + row - origin;
+    if (row >= shape.rows{{ " || column >= shape.pitch || token == NONE" if routed else "" }}) { return; }
+    let at = token * shape.pitch + column;
     var value = total;
     if (shape.has_bias != 0u) { value = add(value, flush(bias[shape.first_row + row])); }
     value = flush(value);
@@ -113,11 +132,29 @@ fn store(token: u32, row: u32, total: f32) {
 var<workgroup> chunk_sums: array<Sums, LANES * SLICES>;
 {% endif %}
 
-// Buffers have room for whole tiles of tokens, so the tokens need no check.
 @compute @workgroup_size(LANES, SLICES)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) thread: vec3u) {
-    let token = group.x * {{ tokens }}u;
-    let row = group.y * {{ rows }}u * LANES + thread.x;
+    let span = {{ rows }}u * LANES;
+    {% if routed %}
+    let expert = {{ "expert_of(group.x)" if reads_routes else "sorted[group.x * TILE_WORDS]" }};
+    let origin = expert * shape.pitch;
+    let first = origin + group.y * span;
+    if (expert == NONE || first + span <= shape.first_row || first >= shape.first_row + shape.rows) { return; }
+    let row = first - shape.first_row + thread.x;  // It wraps around, if in an earlier buffer.
+    {% else %}
+    let origin = 0u;
+    let row = group.y * span + thread.x;
+    {% endif %}
+    var places: Places;
+    {% for t in range(tokens) %}
+    {% if routed %}
+    let token{{ t }} = {{ "group.x" if reads_routes else "sorted[group.x * TILE_WORDS + %du]" % (t + 1) }};
+    places[{{ t }}] = select(token{{ t }} / shape.sharers, 0u, token{{ t }} == NONE) * shape.blocks;
+    {% else %}
+    let token{{ t }} = group.x * {{ tokens }}u + {{ t }}u;  // Buffers have room for whole tiles.
+    places[{{ t }}] = token{{ t }} * shape.blocks;
+    {% endif %}
+    {% endfor %}
     var rows: array<Row, {{ rows }}>;
     {% for r in range(rows) %}
     rows[{{ r }}] = find_row(min(row + {{ r }}u * LANES, shape.rows - 1u));
@@ -125,7 +162,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) threa
 
     var totals = Sums();
     for (var chunk = 0u; 8u * chunk < shape.blocks; chunk += SLICES) {
-        let sums = sum_chunk(rows, token, chunk + thread.y);
+        let sums = sum_chunk(rows, places, chunk + thread.y);
         {% if slices > 1 %}
         chunk_sums[thread.y * LANES + thread.x] = sums;
         workgroupBarrier();
@@ -145,7 +182,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) threa
     }
     if (thread.y == 0u) {
         {% for i in range(rows * tokens) %}
-        store(token + {{ i // rows }}u, row + {{ i % rows }}u * LANES, totals[{{ i }}]);
+        store(token{{ i // rows }}, origin, row + {{ i % rows }}u * LANES, totals[{{ i }}]);
         {% endfor %}
     }
 }

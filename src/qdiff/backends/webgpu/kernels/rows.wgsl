@@ -13,6 +13,10 @@ struct Shape {
     split: u32,
     x_pitch: u32,
     x1_pitch: u32,
+    {% elif op == "combine" %}
+    used: u32,
+    routes_pitch: u32,
+    gate_pitch: u32,
     {% elif op == "join" %}
     window: u32,
     {% endif %}
@@ -43,7 +47,7 @@ fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
 var<storage, read> angles: array<vec4f>;
 
 fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
-    return rotate_x(first, at, shape.run, token * shape.run / 4u);
+    return rotate_x(first, at, token);
 }
 {% elif op == "pointwise" %}
 {% for k in range(1, arguments) %}
@@ -107,6 +111,28 @@ fn pick(token: u32, index: u32) -> f32 {
 
 fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
     return vec4({% for i in range(4) %}pick(token, 4u * at + {{ i }}u), {% endfor %});
+}
+{% elif op == "combine" %}
+var<storage, read> routes: array<f32>;
+{% if inputs > 2 %}
+var<storage, read> always: array<vec4f>;  // The shared expert's result.
+{% endif %}
+{% if inputs > 3 %}
+var<storage, read> gate: array<f32>;
+{% endif %}
+
+fn compute(token: u32, first: u32, at: u32, lane: u32) -> vec4f {
+    var total = vec4f();
+    for (var slot = 0u; slot < shape.used; slot++) {
+        let weight = routes[token * shape.routes_pitch + shape.used + slot];
+        total = add4(total, mul4(vec4(weight), x[first * shape.used + slot * shape.pitch / 4u + at]));
+    }
+    {% if inputs == 3 %}
+    total = add4(total, always[first + at]);
+    {% elif inputs == 4 %}
+    total = add4(total, mul4(always[first + at], vec4(sigmoid(gate[token * shape.gate_pitch]))));
+    {% endif %}
+    return total;
 }
 {% elif op == "last" %}
 {% include "places.wgsl" %}
