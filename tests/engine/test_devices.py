@@ -5,7 +5,7 @@ import qdiff
 from qdiff import QdiffError
 from qdiff.backends import probe
 from qdiff.backends.cpu import CpuBackend, instruction_sets
-from qdiff.comparison import demo, trials
+from qdiff.comparison import demo, setups
 from qdiff.engine import devices as hardware
 from qdiff.engine.devices import Device
 
@@ -22,7 +22,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(hardware, "_gpus", lambda backend: (listed[backend],))
         monkeypatch.setattr(hardware, "_probed", hardware._probed.__wrapped__)
         monkeypatch.setattr(hardware, "open_backend", stand_in)
-        monkeypatch.setattr(trials, "open_backend", stand_in)
+        monkeypatch.setattr(setups, "open_backend", stand_in)
 
     return install
 
