@@ -14,7 +14,7 @@ from support.backends import backend_for, model_on, numpy_model
 
 import qdiff
 from qdiff import graph as ops
-from qdiff.backends.cuda import products
+from qdiff.backends.cuda import tilings
 from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.errors import QdiffError
@@ -51,11 +51,17 @@ def assert_same_logits(cuda, path, counts):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_tiling_gives_the_definitions_bits(cuda, name, rng, monkeypatch):
     tensor, x = seeded_tensor("w", name, (165, 512)), rng.standard_normal((133, 512), np.float32)
-    held = products.WIDE if tensor.format.is_float else tensor.format
-    for tiling in products.TILINGS:
+    held = tilings.WIDE if tensor.format.is_float else tensor.format
+    for tiling in tilings.TILINGS:
         if tiling.shared_bytes([held]) <= cuda.device.shared_bytes:
-            monkeypatch.setattr(products, "choose_tiling", lambda *_, tiling=tiling: tiling)
+            monkeypatch.setattr(tilings, "choose_tiling", lambda *_, tiling=tiling: tiling)
             assert_same_product(cuda, tensor, x)
+
+
+@pytest.mark.parametrize("tiling", tilings.TILINGS, ids=lambda x: f"{x.rows}x{x.tokens}")
+def test_every_tiling_multiplies_experts(cuda, tiling, seeded, monkeypatch):
+    monkeypatch.setattr(tilings, "choose_expert_tiling", lambda *_: tiling)
+    assert_same_logits(cuda, seeded("granitemoe"), (70, 9, 1))
 
 
 @pytest.mark.parametrize("shape", [(40, 14_336), (8200, 256), (3, 96_000)])

@@ -16,8 +16,9 @@ from support.backends import model_on
 
 from qdiff.backends.cuda import CudaBackend, compiler, device
 from qdiff.backends.cuda.compiler import Source, Target
-from qdiff.backends.cuda.fusion import Attend, Products, fuse
+from qdiff.backends.cuda.fusion import fuse
 from qdiff.backends.cuda.plan import Layout, Shape
+from qdiff.backends.cuda.tasks import Attend, Products, Recur, Single
 from qdiff.backends.cuda.weights import chunk_order, tiled_bytes
 from qdiff.backends.interface import Segment
 from qdiff.engine.session import feed_together
@@ -83,13 +84,20 @@ def test_every_kernel_is_launched_and_compiles(capability, seeded):
         session = model_on(CudaBackend(dry), seeded("qwen3"), setup).session(64)
         session.feed(range(20), last=1)
         session.feed([1])
+    launches, dry.launches = dry.launches, []
+    for shape in "qwen35moe", "deepseek2":
+        session = model_on(CudaBackend(dry), seeded(shape)).session(64)
+        session.feed(range(20), last=1)
+        session.feed([1])
+    # To compile all of these would take minutes, so each kernel's last launch stands for it.
+    launches += {(x.kernel, dict(x.source.macros).get("ROUTED")): x for x in dry.launches}.values()
 
     kernel = re.compile(r"^KERNEL\(.*?\)\s+(\w+)", re.MULTILINE)
     written = {
         k for path in compiler.KERNELS.glob("*.cu") for k in kernel.findall(path.read_text())
     }
-    assert {launch.kernel for launch in dry.launches} == written
-    assert_compiles(dry.launches, dry)
+    assert {launch.kernel for launch in launches} == written
+    assert_compiles(launches, dry)
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=lambda format: format.name)
@@ -126,6 +134,16 @@ def test_a_layer_fuses_into_four_products_and_attention(seeded):
     layer = fuse(graph_of(seeded("qwen3")))[:5]
     assert [type(task) for task in layer] == [Products, Attend, Products, Products, Products]
     assert layer[-1].writes[0].name == "blk.0.out"
+
+
+def test_a_recurrent_layer_with_experts_fuses_its_small_operations(seeded):
+    tasks = fuse(graph_of(seeded("qwen35moe")))
+    layer = tasks[: 1 + [task.writes[0].name for task in tasks].index("blk.0.out")]
+    alone = [type(task.result.op).__name__ for task in layer if isinstance(task, Single)]
+    assert alone == ["Convolve", "Norm", "Route", "Combine"]
+    (scan,) = (task for task in layer if isinstance(task, Recur))
+    assert scan.reads[1:] == ("blk.0.ssm_alpha", "blk.0.ssm_beta")
+    assert [x.is_gated for x in layer if isinstance(x, Products) and x.routes] == [True, False]
 
 
 def test_a_tap_undoes_only_the_fusion_that_hid_it(seeded):

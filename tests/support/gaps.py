@@ -9,6 +9,6 @@ _VARIANTS = {*(f"Attention-{i}" for i in range(3, 7)), *(f"Rope-{i}" for i in ra
 # By back end: "Kind" for all of an operation's cases, or "Kind-2" for its third.
 GAPS = {
     "cpu": set(),
-    "cuda": _NEW | _VARIANTS,
+    "cuda": set(),
     "webgpu": set(),
 }

@@ -10,15 +10,17 @@ from qdiff.arrays import Floats
 from qdiff.backends.cuda.blocks import CudaBlocks
 from qdiff.backends.cuda.device import Buffer, Device
 from qdiff.backends.cuda.elementwise import ROW_LAUNCHES
-from qdiff.backends.cuda.fusion import Task, fuse
+from qdiff.backends.cuda.fusion import fuse
 from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
 from qdiff.backends.cuda.tables import PageTables
+from qdiff.backends.cuda.tasks import Task
 from qdiff.backends.cuda.weights import WeightStore
 from qdiff.backends.interface import PackedRows, Pool, Segment, entry_for, require_kernels
 from qdiff.graph import Graph, Node
 from qdiff.numerics.rounding import HALF, INT16
 
 KEPT_PLANS = 64
+OWN_KERNELS = {ops.Route, ops.Convolve, ops.Scan}  # Beside the products, attention and the rows.
 
 
 class CudaBackend:
@@ -40,18 +42,20 @@ class CudaBackend:
         is_exact = graph.arithmetic == "exact"
         if graph.arithmetic == "float64":
             return False
-        match op := node.op:
-            case ops.Quantize():
-                return is_exact and op.rounding == INT16
-            case ops.Round():
-                return op.rounding == HALF
-            case ops.MatMul():
-                return op.weight_rounding == "none" and not op.half_total
-            case ops.Attention() | ops.Rope() if not op.is_plain:
+        op = node.op
+        if type(op) is ops.ExpertMatMul:
+            if op.rounding != (ops.Quantize(INT16) if is_exact else None):
                 return False
-            case ops.Attention():
-                return is_exact or op.cache == "f32"
-        return entry_for(ROW_LAUNCHES, op) is not None
+            op = op.product
+        if type(op) is ops.Quantize:
+            return is_exact and op.rounding == INT16
+        if type(op) is ops.Round:
+            return op.rounding == HALF
+        if type(op) is ops.MatMul:
+            return op.weight_rounding == "none" and not op.half_total
+        if type(op) is ops.Attention:
+            return is_exact or op.cache == "f32"
+        return type(op) in OWN_KERNELS or entry_for(ROW_LAUNCHES, op) is not None
 
     def compile(self, graph: Graph) -> "CudaProgram":
         require_kernels(graph, "CUDA", self.has_kernel)

@@ -1,5 +1,6 @@
 """The launches of the small operations."""
 
+import struct
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -7,6 +8,7 @@ from qdiff import graph as ops
 from qdiff.backends.cuda.compiler import Source, formula_macro
 from qdiff.backends.cuda.device import Launch
 from qdiff.backends.cuda.frame import Frame
+from qdiff.backends.cuda.tasks import Single
 from qdiff.backends.cuda.weights import BAND, covering
 from qdiff.files.formats import Format
 from qdiff.graph import Node
@@ -15,48 +17,53 @@ from qdiff.numerics.exact import CHUNK
 MOST_ARGUMENTS = 4  # Of a pointwise operation.
 
 
-def _pointwise(frame: Frame, node: Node, op: ops.Pointwise) -> Launch:
-    vectors = [frame.weights.vector(tensor, frame.is_exact) for tensor in op.vectors]
-    addresses = [*_inputs(frame, node), *vectors]
+def _pointwise(frame: Frame, task: Single, op: ops.Pointwise) -> Launch:
+    vectors = [frame.vector(tensor) for tensor in op.vectors]
+    addresses = [*_inputs(frame, task), *vectors]
     arguments = [f"x{k}[i{'' if k < op.inputs else ' % width'}]" for k in range(len(addresses))]
     addresses += [0] * (MOST_ARGUMENTS - len(addresses))
     formula = formula_macro(op.formula, arguments)
-    return _fill(frame, node, "pointwise", node.width, *addresses, FORMULA=formula)
+    return _fill(frame, task, "pointwise", task.result.width, *addresses, FORMULA=formula)
 
 
-def _norm(frame: Frame, node: Node, op: ops.Norm) -> Launch:
-    size = op.weight.columns
-    out, x = frame.address(node.name), frame.address(node.inputs[0])
-    arguments = out, x, size, frame.norm(op), frame.failed
-    grid = (frame.rows[node.name] * node.width // size,)
-    return Launch(_source(frame), "rms_norm", grid, 256, arguments)
+def _norm(frame: Frame, task: Single, op: ops.Norm) -> Launch:
+    size, x = op.weight.columns, frame.address(task.result.inputs[0])
+    arguments = _out(frame, task), x, size, frame.norm(op), frame.failed
+    grid = (frame.rows[task.result.name] * task.result.width // size,)
+    return Launch(_source(frame, task), "rms_norm", grid, 256, arguments)
 
 
-def _rope(frame: Frame, node: Node, op: ops.Rope) -> Launch:
-    shape = node.width, op.head_size, get_args(ops.Pairing).index(op.pairing)
-    return _fill(frame, node, "rope", *_inputs(frame, node), *shape)
+def _rope(frame: Frame, task: Single, op: ops.Rope) -> Launch:
+    shape = task.result.width, op.head_size, op.rotated, get_args(ops.Pairing).index(op.pairing)
+    return _fill(frame, task, "rope", *_inputs(frame, task), *shape)
 
 
-def _gather(frame: Frame, node: Node, op: ops.Gather) -> Launch:
-    first, last = node.inputs[0], node.inputs[-1]
+def _gather(frame: Frame, task: Single, op: ops.Gather) -> Launch:
+    first, last = task.result.inputs[0], task.result.inputs[-1]
     rows = frame.address(first), frame.widths[first], frame.address(last), frame.widths[last]
-    columns = frame.weights.vector(op.vectors[0], frame.is_exact)
-    return _fill(frame, node, "gather", node.width, columns, *rows)
+    columns = frame.vector(op.vectors[0])
+    return _fill(frame, task, "gather", task.result.width, columns, *rows)
 
 
-def _round(frame: Frame, node: Node, op: ops.Round) -> Launch:
-    return _fill(frame, node, "to_half", *_inputs(frame, node))
+def _combine(frame: Frame, task: Single, op: ops.Combine) -> Launch:
+    used, addresses = frame.widths[task.result.inputs[1]] // 2, [*_inputs(frame, task), 0, 0][:4]
+    return _fill(frame, task, "combine", task.result.width, *addresses, USED=used)
 
 
-def _last(frame: Frame, node: Node, op: ops.Last) -> Launch:
-    return _fill(frame, node, "keep_rows", *_inputs(frame, node), frame.wanted, node.width)
+def _round(frame: Frame, task: Single, op: ops.Round) -> Launch:
+    return _fill(frame, task, "to_half", *_inputs(frame, task))
 
 
-ROW_LAUNCHES: dict[type[ops.Op], Callable[[Frame, Node, Any], Launch]] = {
+def _last(frame: Frame, task: Single, op: ops.Last) -> Launch:
+    return _fill(frame, task, "keep_rows", *_inputs(frame, task), frame.wanted, task.result.width)
+
+
+ROW_LAUNCHES: dict[type[ops.Op], Callable[[Frame, Single, Any], Launch]] = {
     ops.Pointwise: _pointwise,
     ops.Norm: _norm,
     ops.Rope: _rope,
     ops.Gather: _gather,
+    ops.Combine: _combine,
     ops.Round: _round,
     ops.Last: _last,
 }
@@ -76,16 +83,23 @@ def embed_launches(
     ]
 
 
-def _inputs(frame: Frame, node: Node) -> list[int]:
-    return [frame.address(name) for name in node.inputs]
+def _inputs(frame: Frame, task: Single) -> list[int]:
+    return [frame.address(name) for name in task.result.inputs]
 
 
-def _fill(frame: Frame, node: Node, kernel: str, *arguments: int, **macros: str) -> Launch:
+def _out(frame: Frame, task: Single) -> bytes:
+    """An `Out` struct."""
+    other = task.ending.other if task.ending else None
+    return struct.pack("<2Q", frame.address(task.writes[0].name), frame.address(other))
+
+
+def _fill(frame: Frame, task: Single, kernel: str, *arguments: int, **macros: int | str) -> Launch:
     """A kernel that computes each element of a node by itself."""
-    out, count = frame.address(node.name), frame.rows[node.name] * node.width
-    grid = (covering(count, 1024),)
-    return Launch(_source(frame, **macros), kernel, grid, 256, (out, count, *arguments))
+    count = frame.rows[task.result.name] * task.result.width
+    source, grid = _source(frame, task, **macros), (covering(count, 1024),)
+    return Launch(source, kernel, grid, 256, (_out(frame, task), count, *arguments))
 
 
-def _source(frame: Frame, **macros: str) -> Source:
-    return Source.of("elementwise.cu", EXACT=frame.is_exact, **macros)
+def _source(frame: Frame, task: Single, **macros: int | str) -> Source:
+    ending = {"ENDING": task.ending.macro} if task.ending else {}
+    return Source.of("elementwise.cu", EXACT=frame.is_exact, **macros, **ending)

@@ -2,11 +2,12 @@
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qdiff import graph as ops
 from qdiff.backends.cuda.device import Device
 from qdiff.backends.cuda.weights import WeightStore
+from qdiff.files.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,15 @@ class Frame:
     states: Mapping[int, int]  # Where each starts in `Place.state`.
     scratch: int  # Of memory that lasts for one task.
     failed: int  # Of the word that a kernel sets when it meets an infinity or a NaN.
+    awaited: set[str] = field(default_factory=set)  # Routes that an earlier launch waited for.
 
     def address(self, name: str | None) -> int:
         return 0 if name is None else self.addresses[name]
 
+    def vector(self, tensor: Tensor | None) -> int:
+        return self.weights.vector(tensor, self.is_exact)
+
     def norm(self, op: ops.Norm | None) -> bytes:
         """A `Norm` struct."""
         weight, epsilon = (op.weight, op.epsilon) if op else (None, 0)
-        return struct.pack("<Qf4x", self.weights.vector(weight, self.is_exact), epsilon)
+        return struct.pack("<Qf4x", self.vector(weight), epsilon)

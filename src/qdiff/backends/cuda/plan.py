@@ -8,10 +8,10 @@ import numpy as np
 
 from qdiff import graph as ops
 from qdiff.arrays import Bytes, Floats
-from qdiff.backends.cuda import attention, elementwise, products, tables
+from qdiff.backends.cuda import attention, elementwise, experts, products, recurrence, tables
 from qdiff.backends.cuda.device import Buffer, Device, Launch
 from qdiff.backends.cuda.frame import Frame
-from qdiff.backends.cuda.fusion import Attend, Products, Task
+from qdiff.backends.cuda.tasks import Attend, Products, Recur, Task
 from qdiff.backends.cuda.weights import WeightStore, aligned, covering, tiled_bytes
 from qdiff.backends.interface import PackedRows, Segment, entry_for
 from qdiff.errors import QdiffError
@@ -224,8 +224,15 @@ def _launches(frame: Frame, task: Task) -> list[Launch]:
         return products.exact_launches(frame, task)
     if isinstance(task, Attend):
         return attention.attention_launches(frame, task)
-    if isinstance(task.result.op, ops.MatMul):
-        return [products.float_launch(frame, task.result)]
-    launch = entry_for(elementwise.ROW_LAUNCHES, task.result.op)
+    if isinstance(task, Recur):
+        return [recurrence.scan_launch(frame, task)]
+    match op := task.result.op:
+        case ops.MatMul() | ops.ExpertMatMul():
+            return [products.float_launch(frame, task.result)]
+        case ops.Route():
+            return [experts.route_launch(frame, task.result, op)]
+        case ops.Convolve():
+            return [recurrence.convolve_launch(frame, task.result, op)]
+    launch = entry_for(elementwise.ROW_LAUNCHES, op)
     assert launch is not None
-    return [launch(frame, task.result, task.result.op)]
+    return [launch(frame, task, op)]

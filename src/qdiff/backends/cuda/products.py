@@ -1,126 +1,103 @@
-"""The launches of matrix products, and the shapes of their thread blocks."""
+"""The launches of matrix products, by experts too."""
 
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from qdiff import graph as ops
+from qdiff.backends.cuda import tilings
 from qdiff.backends.cuda.compiler import Source, formula_macro
-from qdiff.backends.cuda.device import Device, Launch
+from qdiff.backends.cuda.device import Launch
+from qdiff.backends.cuda.experts import Slots
 from qdiff.backends.cuda.frame import Frame
-from qdiff.backends.cuda.fusion import MOST_MATRICES, Products, matmul_of
+from qdiff.backends.cuda.fusion import MOST_MATRICES
+from qdiff.backends.cuda.tasks import Products, matmul_of, rows_of
+from qdiff.backends.cuda.tilings import MOST_TILE_TOKENS, OCTET_BYTES
 from qdiff.backends.cuda.weights import BAND, covering
 from qdiff.files.formats import Format
 from qdiff.graph import Node
-from qdiff.graph.weights import WIDE
 from qdiff.numerics.exact import BLOCK, CHUNK
 
 FEW_TOKENS = 4  # Up to here, each token reads the weights by itself.
-OCTET_BYTES = 640  # Eight rounded blocks of activations.
 NO_MATRIX = struct.pack("<3Q2I", 0, 0, 0, 0, 2**32 - 1)
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A thread block of matmul.cu: its warps, the tiles of each, and the blocks in a stage."""
-
-    warps_m: int
-    warps_n: int
-    m: int
-    n: int
-    stage: int
-    resident: int  # Thread blocks that share a processor.
-    unrolled: int  # Of a stage's blocks.
-
-    @property
-    def rows(self) -> int:
-        return 16 * self.m * self.warps_m
-
-    @property
-    def tokens(self) -> int:
-        return 8 * self.n * self.warps_n
-
-    def shared_bytes(self, formats: Sequence[Format]) -> int:
-        parts = 2 if WIDE in formats else 1
-        return 2 * self.stage * (self.tokens // 8 * OCTET_BYTES + parts * self.rows * 48)
-
-
-TILINGS = (
-    Tiling(warps_m=1, warps_n=4, m=4, n=4, stage=4, resident=2, unrolled=1),
-    Tiling(warps_m=2, warps_n=2, m=2, n=4, stage=4, resident=3, unrolled=4),
-    # The only one that fits float weights into the 64 KB of compute capability 7.5.
-    Tiling(warps_m=2, warps_n=2, m=2, n=2, stage=2, resident=3, unrolled=2),
-    Tiling(warps_m=2, warps_n=2, m=1, n=2, stage=8, resident=3, unrolled=8),
-    Tiling(warps_m=2, warps_n=2, m=1, n=1, stage=8, resident=3, unrolled=8),
-)
-MOST_TILE_TOKENS = max(tiling.tokens for tiling in TILINGS)
-
-
-def choose_tiling(device: Device, formats: Sequence[Format], rows: int, tokens: int) -> Tiling:
-    """The tiling whose waves of thread blocks end soonest. A part of a wave counts as a whole."""
-
-    def cost(tiling: Tiling) -> int:
-        resident = min(tiling.resident, device.shared_bytes // tiling.shared_bytes(formats))
-        blocks = covering(rows, tiling.rows) * covering(tokens, tiling.tokens)
-        # Unpacking and loading a tile's edges cost about as much as 16 more rows and tokens.
-        work = (tiling.rows + 16) * (tiling.tokens + 16)
-        return covering(blocks, resident * device.processors) * resident * work
-
-    return min((t for t in TILINGS if t.shared_bytes(formats) <= device.shared_bytes), key=cost)
+EARLY, LATE = 1, 2  # When matvec.cu may read its routes.
 
 
 def scratch_bytes(task: Products, tokens: int) -> int:
-    """Room for the rounded activations."""
-    octets = covering(tokens, MOST_TILE_TOKENS) * MOST_TILE_TOKENS // 8
-    return covering(task.x.width, CHUNK) * CHUNK // BLOCK * octets * OCTET_BYTES
+    """Room for the rounded activations and the sorted slots, under any tiling."""
+    slots = Slots.of(task.matmuls[0], tokens)
+    # Small tiles need the most entries, and large ones the most padding.
+    tables = sum(slots.table_bytes(8)) + sum(slots.table_bytes(MOST_TILE_TOKENS))
+    octets = (slots.tiles(MOST_TILE_TOKENS) + bool(slots.experts)) * MOST_TILE_TOKENS // 8
+    return tables + _chunks(task) * CHUNK // BLOCK * octets * OCTET_BYTES
 
 
 def exact_launches(frame: Frame, task: Products) -> list[Launch]:
-    chunks = covering(task.x.width, CHUNK)
-    shared = chunks * (OCTET_BYTES + 4 * BAND * (2 if task.gate else 1))
+    tokens = frame.rows[task.x.name]
+    slots = Slots.of(task.matmuls[0], tokens)
+    shared = _chunks(task) * (OCTET_BYTES + 4 * BAND * (2 if task.is_gated else 1))
+    is_few = tokens <= FEW_TOKENS or slots.count <= slots.experts
     # The norm's running sums take the last kilobyte.
-    if frame.rows[task.x.name] <= FEW_TOKENS and shared + 1024 <= frame.device.shared_bytes:
-        return [_matvec(frame, task, chunks, shared)]
-    return _matmul(frame, task, chunks)
+    if is_few and shared + 1024 <= frame.device.shared_bytes:
+        return [_matvec(frame, task, slots, shared)]
+    return _matmul(frame, task, slots)
 
 
 def float_launch(frame: Frame, node: Node) -> Launch:
-    tokens, weights = frame.rows[node.name], matmul_of(node).weights
-    together = 1 if tokens == 1 else 8
-    source = Source.of("float_matmul.cu", EXACT=0, FORMAT=weights.format.name, TOKENS=together)
-    matrix = _matrix(frame, node, frame.address(node.name), 0)
-    grid = covering(tokens, together), covering(weights.rows, BAND)
-    arguments = matrix, frame.address(node.inputs[0]), tokens, weights.columns
+    slots, weights = Slots.of(node, frame.rows[node.name]), matmul_of(node).weights
+    together, routed = 1 if slots.count == 1 or slots.experts else 8, bool(slots.experts)
+    source = Source.of(
+        "float_matmul.cu", EXACT=0, FORMAT=weights.format.name, TOKENS=together, ROUTED=routed
+    )
+    matrix, x = _matrix(frame, node, frame.address(node.name), 0), frame.address(node.inputs[0])
+    grid = covering(slots.count, together), covering(rows_of(node), BAND)
+    arguments = matrix, x, slots.count, weights.columns, slots.routes(frame, node)
     return Launch(source, "float_matmul", grid, 256, arguments)
 
 
-def _matvec(frame: Frame, task: Products, chunks: int, shared: int) -> Launch:
-    sides = 2 if task.gate else 1
+def _matvec(frame: Frame, task: Products, slots: Slots, shared: int) -> Launch:
+    sides = 2 if task.is_gated else 1
     matrices, bands = _matrices(frame, task, sides * BAND)
     # A processor holds 16 warps: as one thread block if there are too few to give it two.
-    warps = 16 if bands <= frame.device.processors and sides * chunks >= 16 else 8
-    source = Source.of("matvec.cu", WARPS=warps, **_row_macros(task), **_product_macros(task))
+    parts, is_sparse = sides * _chunks(task), bands * slots.used <= frame.device.processors
+    warps, routed = 16 if is_sparse and parts >= 16 else 8, 0
+    if task.routes:
+        warps = min(warps, 1 << (parts - 1).bit_length())  # Experts are narrow.
+        routed = EARLY if task.routes in frame.awaited else LATE
+        frame.awaited.add(task.routes)
+    macros = _row_macros(task) | _product_macros(task)
+    source = Source.of("matvec.cu", WARPS=warps, ROUTED=routed, **macros)
     x, residual = frame.address(task.x.name), frame.address(task.residual)
-    arguments = matrices, x, frame.norm(task.norm), residual, frame.failed
-    return Launch(source, "matvec", (frame.rows[task.x.name], bands), 32 * warps, arguments, shared)
+    routes = slots.routes(frame, task.matmuls[0])
+    arguments = matrices, x, frame.norm(task.norm), residual, routes, frame.failed
+    return Launch(source, "matvec", (slots.count, bands), 32 * warps, arguments, shared)
 
 
-def _matmul(frame: Frame, task: Products, chunks: int) -> list[Launch]:
-    tokens, formats = frame.rows[task.x.name], _formats(task)
-    tiling = choose_tiling(frame.device, formats, sum(n.width for n in task.matmuls), tokens)
-    across = covering(tokens, tiling.tokens)
+def _matmul(frame: Frame, task: Products, slots: Slots) -> list[Launch]:
+    formats, routed = _formats(task), bool(slots.experts)
+    if routed:
+        tiling = tilings.choose_expert_tiling(frame.device, formats, slots.count / slots.experts)
+    else:
+        rows = sum(node.width for node in task.matmuls)
+        tiling = tilings.choose_tiling(frame.device, formats, rows, slots.count)
+    across, tables = slots.tiles(tiling.tokens), slots.sorted(frame.scratch, tiling.tokens)
+    rounded = frame.scratch + sum(slots.table_bytes(tiling.tokens))
+    routes = slots.routes(frame, task.matmuls[0])
+    sort = [slots.sort_launch(tables, routes, tiling.tokens)] if routed else []
 
-    source = Source.of("quantize.cu", **_row_macros(task))
+    source = Source.of("quantize.cu", ROUTED=routed, **_row_macros(task))
     stride, x = across * tiling.tokens // 8, frame.address(task.x.name)
-    rounding = frame.scratch, stride, x, frame.norm(task.norm), frame.failed
-    quantize = Launch(source, "quantize", (tokens,), 256, rounding)
+    rounding = rounded, stride, x, frame.norm(task.norm), routes, tables, frame.failed
+    quantize = Launch(source, "quantize", (slots.count,), 256, rounding)
 
     shape = {name.upper(): value for name, value in vars(tiling).items()}
-    source = Source.of("matmul.cu", **shape, **_product_macros(task))
+    source = Source.of("matmul.cu", ROUTED=routed, **shape, **_product_macros(task))
     matrices, down = _matrices(frame, task, tiling.rows)
-    arguments = matrices, frame.scratch, tokens, chunks, frame.address(task.residual)
+    arguments = matrices, rounded, slots.count, _chunks(task), frame.address(task.residual), tables
     threads, shared = 32 * tiling.warps_m * tiling.warps_n, tiling.shared_bytes(formats)
-    return [quantize, Launch(source, "matmul", (across, down), threads, arguments, shared)]
+    return [*sort, quantize, Launch(source, "matmul", (across, down), threads, arguments, shared)]
+
+
+def _chunks(task: Products) -> int:
+    return covering(matmul_of(task.matmuls[0]).weights.columns, CHUNK)
 
 
 def _formats(task: Products) -> tuple[Format, Format]:
@@ -128,34 +105,31 @@ def _formats(task: Products) -> tuple[Format, Format]:
 
 
 def _row_macros(task: Products) -> dict[str, int | str]:
-    return {"COLUMNS": task.x.width, "NORMED": task.norm is not None}
+    return {"COLUMNS": matmul_of(task.matmuls[0]).weights.columns, "NORMED": task.norm is not None}
 
 
 def _product_macros(task: Products) -> dict[str, int | str]:
-    (first, others), gate = _formats(task), task.gate and task.gate.op
-    formula = gate.formula if isinstance(gate, ops.Pointwise) else ops.Add().formula
-    return {
-        "FIRST": first.name,
-        "OTHERS": others.name,
-        "GATED": gate is not None,
-        "GATE": formula_macro(formula, ("x0", "x1")),
-    }
+    first, others = _formats(task)
+    # With no residual, matvec.cu adds a zero.
+    ending = task.ending.macro if task.ending else formula_macro(ops.Add().formula, ("x0", "x1"))
+    return {"FIRST": first.name, "OTHERS": others.name, "GATED": task.is_gated, "ENDING": ending}
 
 
 def _matrix(frame: Frame, node: Node, out: int, first_block: int) -> bytes:
     op = matmul_of(node)
-    weights, bias = frame.weights.matrix(op.weights), frame.weights.vector(op.bias, frame.is_exact)
-    return struct.pack("<3Q2I", weights, bias, out, node.width, first_block)
+    weights, bias = frame.weights.matrix(op.weights), frame.vector(op.bias)
+    return struct.pack("<3Q2I", weights, bias, out, rows_of(node), first_block)
 
 
 def _matrices(frame: Frame, task: Products, rows: int) -> tuple[bytes, int]:
     """A `Matrices` struct for thread blocks of `rows` rows, and how many of those cover it."""
     structs, blocks = [], 0
-    if task.gate:  # A thread block takes half of its rows from each side.
-        out, blocks = frame.address(task.gate.name), covering(2 * task.gate.width, rows)
+    if task.is_gated:  # A thread block takes half of its rows from each side.
+        out = frame.address(task.writes[0].name)
+        blocks = covering(2 * rows_of(task.matmuls[0]), rows)
         structs = [_matrix(frame, node, out, 0) for node in task.matmuls]
     else:
         for node, result in zip(task.matmuls, task.writes, strict=True):
             structs.append(_matrix(frame, node, frame.address(result.name), blocks))
-            blocks += covering(node.width, rows)
+            blocks += covering(rows_of(node), rows)
     return b"".join(structs) + NO_MATRIX * (MOST_MATRICES - len(structs)), blocks

@@ -99,7 +99,8 @@ KERNEL(32 * WARPS) attend_tiles(Attention a) {
 
 // The grid is (heads, tokens), and a thread takes one element.
 KERNEL(HEAD_SIZE) join_tiles(Attention a) {
-  constexpr u32 BATCH = 32, QUADS = sizeof(Partial) / 16;  // A batch's loads fly together.
+  // A batch's loads fly together.
+  constexpr u32 BATCH = HEAD_SIZE > 256 ? 16 : 32, QUADS = sizeof(Partial) / 16;
   __shared__ Partial batch[BATCH];
   release_next_kernel();
   const u32 head = blockIdx.x, token = blockIdx.y;
@@ -110,7 +111,7 @@ KERNEL(HEAD_SIZE) join_tiles(Attention a) {
   await_previous_kernel();
   if (place.pads()) return void(out = 0);
 
-  Running running;
+  Running running(a, head);
   float mix = 0;
   for (u32 first = a.oldest_seen(place.position) / 64; first <= newest; first += BATCH) {
     const u32 count = min(BATCH, newest + 1 - first);

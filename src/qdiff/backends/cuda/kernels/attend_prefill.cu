@@ -39,7 +39,8 @@ DEVICE void wide_dots(int (&sums)[4], const uint4 (&high)[K], const uint4 (&low)
 }
 
 // A warp takes one head of a run of up to 16 tokens through their tiles. The warps of a thread
-// block are neighbouring heads, which find each other's keys and values in L1.
+// block are neighbouring heads, which find each other's keys and values in L1. The registers hold
+// the mix of SLICE elements, so a larger head takes several thread blocks.
 KERNEL(128, 2)
 attend(Attention a, const Query* queries, u32 step_tokens, const Run* runs) {
   await_previous_kernel();
@@ -56,25 +57,29 @@ attend(Attention a, const Query* queries, u32 step_tokens, const Run* runs) {
     query[r] = queries + head * step_tokens + first + offset;
     position[r] = place.position + offset;
   }
-  // The queries wait in shared memory, which leaves their registers to the softmax and the mix.
-  __shared__ uint4 operands[STEPS][2][128];
-  UNROLL (k, STEPS) {
+  const auto operand = [&](int k, bool is_low) {
     const uint4 upper = query[0]->codes[k][t], lower = query[1]->codes[k][t];
-    operands[k][0][threadIdx.x] = {upper.x, lower.x, upper.y, lower.y};
-    operands[k][1][threadIdx.x] = {upper.z, lower.z, upper.w, lower.w};
-  }
+    return is_low ? uint4{upper.z, lower.z, upper.w, lower.w}
+                  : uint4{upper.x, lower.x, upper.y, lower.y};
+  };
+  // The queries wait in shared memory, which leaves their registers to the softmax and the mix.
+  constexpr int WAITING = STEPS < 8 ? STEPS : 8;
+  __shared__ uint4 operands[WAITING][2][128];
+  UNROLL (k, WAITING)
+    UNROLL (is_low, 2) operands[k][is_low][threadIdx.x] = operand(k, is_low);
   __syncwarp();
   const float query_scale[2] = {query[0]->scale, query[1]->scale};
   const u32 kv_head = head / a.group();
 
-  Running running[2];
-  float mix[HEAD_SIZE / 8][4] = {};
+  const u32 slice = SLICE == HEAD_SIZE ? 0 : min(blockIdx.z * SLICE, HEAD_SIZE - SLICE);
+  Running running[2] = {{a, head}, {a, head}};
+  float mix[SLICE / 8][4] = {};
   for (u32 index = a.oldest_seen(place.position) / 64; index <= last_position / 64; index++) {
     const Tile& tile = tile_of(a, place, index, kv_head);
     uint4 high[STEPS], low[STEPS];
     UNROLL (k, STEPS) {
-      high[k] = operands[k][0][threadIdx.x];
-      low[k] = operands[k][1][threadIdx.x];
+      high[k] = k < WAITING ? operands[k % WAITING][0][threadIdx.x] : operand(k, false);
+      low[k] = k < WAITING ? operands[k % WAITING][1][threadIdx.x] : operand(k, true);
     }
     // Slot i of a row is the key `key(i)`.
     const auto key = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
@@ -114,8 +119,9 @@ attend(Attention a, const Query* queries, u32 step_tokens, const Run* runs) {
       weights_high[k] = {x.high, y.high, z.high, w.high};
       weights_low[k] = {x.low, y.low, z.low, w.low};
     }
-    UNROLL (n, HEAD_SIZE / 8) {
-      const uint4 values[2] = {tile.values[0][8 * n + g][t], tile.values[1][8 * n + g][t]};
+    UNROLL (n, SLICE / 8) {
+      const u32 element = slice + 8 * n + g;
+      const uint4 values[2] = {tile.values[0][element][t], tile.values[1][element][t]};
       int dots[4];
       wide_dots(dots, weights_high, weights_low, values);
       UNROLL (i, 4) mix[n][i] = running[i / 2].mixed(mix[n][i], float(dots[i]));
@@ -125,8 +131,8 @@ attend(Attention a, const Query* queries, u32 step_tokens, const Run* runs) {
   UNROLL (r, 2) {
     const u32 token = g + 8 * r;
     if (token >= tokens) break;
-    float2* out = (float2*)(a.out + (u64(first + token) * a.heads + head) * HEAD_SIZE);
-    UNROLL (n, HEAD_SIZE / 8)
+    float2* out = (float2*)(a.out + (u64(first + token) * a.heads + head) * HEAD_SIZE + slice);
+    UNROLL (n, SLICE / 8)
       out[4 * n + t] = {running[r].result(mix[n][2 * r]), running[r].result(mix[n][2 * r + 1])};
   }
 }

@@ -14,6 +14,7 @@ struct Heads {
 struct Attention {
   Heads queries, keys;
   const float* values;
+  const float* sinks;  // Or null.
   float* out;
   const Place* places;
   int* failed;
@@ -29,5 +30,8 @@ struct Attention {
   DEVICE u32 oldest_seen(u32 position) const { return position + 1 - min(window, position + 1); }
   DEVICE bool sees(u32 position, u32 key) const { return position - key < window; }
 };
+
+// A score, in powers of two, after the cap if there is one.
+DEVICE float capped(float x0) { CAP }
 
 constexpr int STEPS = HEAD_SIZE / 32;  // A warp holds a head with element 32i + lane in slot i.

@@ -29,7 +29,7 @@ DEVICE Tile& tile_of(const Attention& a, Place place, u32 index, u32 kv_head) {
 
 DEVICE float head_squares(const float (&x)[STEPS]) {
   float sums[8] = {};
-  UNROLL (i, STEPS) sums[i] = x[i] * x[i];
+  UNROLL (i, STEPS) sums[i % 8] += x[i] * x[i];
   return fold_squares(sums);
 }
 
@@ -52,8 +52,8 @@ DEVICE float round_head(const Attention& a, const Heads& heads, u32 token, u32 h
   }
   const auto value = [&](int i) { return weight ? flush(from[i] * factor * weight[i]) : from[i]; };
   if (heads.angles) {
-    const float* angles = heads.angles + token * HEAD_SIZE;
-    UNROLL (i, STEPS) x[i] = rotate(value, 32 * i + lane(), HEAD_SIZE, PAIRING, angles);
+    const float* angles = heads.angles + token * ROTATED;
+    UNROLL (i, STEPS) x[i] = rotate(value, 32 * i + lane(), ROTATED, PAIRING, angles);
   } else {
     UNROLL (i, STEPS) x[i] = value(32 * i + lane());
   }
@@ -98,6 +98,7 @@ struct Softmax {
   template <int LANES, int COUNT, class Seen, class Scale>
   DEVICE void weigh(u32 (&codes)[COUNT], float (&scores)[COUNT], bool sees_all, bool sees_any,
                     Seen seen, Scale value_scale, int* failed) {
+    UNROLL (i, COUNT) scores[i] = capped(scores[i]);
     if (!sees_all)
       UNROLL (i, COUNT)
         if (!seen(i)) scores[i] = -infinity();
@@ -133,6 +134,14 @@ struct Softmax {
 struct Running {
   float peak = -infinity(), mass = 0;
   float old_factor, new_factor;
+
+  // A sink is a first tile, of one key that has no value.
+  DEVICE Running(const Attention& a, u32 head) {
+    if (!a.sinks) return;
+    const float score = a.sinks[head] * LOG2_E;
+    require_finite(score, a.failed);
+    peak = ceilf(score), mass = two_to(score - peak);
+  }
 
   static DEVICE float shrink(float exponent) {
     const float power = __uint_as_float(__float_as_uint(exponent + (ROUNDER + 127)) << 23);

@@ -31,19 +31,21 @@ KERNEL(32 * WARPS) attend_floats(Attention a) {
   const Place place = a.places[blockIdx.y];
   const u64 first = (u64(blockIdx.y) * a.heads + blockIdx.x) * HEAD_SIZE;
   if (place.pads()) {
-    if (threadIdx.x < HEAD_SIZE) a.out[first + threadIdx.x] = 0;
+    for (u32 i = threadIdx.x; i < HEAD_SIZE; i += 32 * WARPS) a.out[first + i] = 0;
     return;
   }
 
   float query[STEPS], mix[STEPS] = {}, peak = -infinity(), mass = 0;
+  if (a.sinks && warp() == 0) peak = a.sinks[blockIdx.x] * LOG2_E, mass = 1;
   UNROLL (i, STEPS) query[i] = a.queries.values[first + 32 * i + lane()];
 #pragma unroll 4
   for (u32 key = a.oldest_seen(place.position) + warp(); key <= place.position; key += WARPS) {
     const Entry& entry = entry_of(a, place, key, blockIdx.x / a.group());
     float dot = 0;
     UNROLL (i, STEPS) dot = fmaf(query[i], entry.key[32 * i + lane()], dot);
-    const float score = sum_over<32>(dot) * a.scale, new_peak = fmaxf(peak, score);
-    const float fade = expf(peak - new_peak), odds = expf(score - new_peak);
+    const float score = capped(sum_over<32>(dot) * (a.scale * LOG2_E)),
+                new_peak = fmaxf(peak, score);
+    const float fade = exp2f(peak - new_peak), odds = exp2f(score - new_peak);
     peak = new_peak, mass = fmaf(mass, fade, odds);
     UNROLL (i, STEPS) mix[i] = fmaf(mix[i], fade, odds * entry.value[32 * i + lane()]);
   }
@@ -51,13 +53,14 @@ KERNEL(32 * WARPS) attend_floats(Attention a) {
   UNROLL (i, STEPS) mixes[warp()][32 * i + lane()] = mix[i];
   __syncthreads();
 
-  if (threadIdx.x >= HEAD_SIZE) return;
-  float total_mass = 0, total_mix = 0;
   UNROLL (i, WARPS) peak = fmaxf(peak, peaks[i]);
-  UNROLL (i, WARPS) {
-    const float fade = expf(peaks[i] - peak);
-    total_mass = fmaf(masses[i], fade, total_mass);
-    total_mix = fmaf(mixes[i][threadIdx.x], fade, total_mix);
+  for (u32 element = threadIdx.x; element < HEAD_SIZE; element += 32 * WARPS) {
+    float total_mass = 0, total_mix = 0;
+    UNROLL (i, WARPS) {
+      const float fade = exp2f(peaks[i] - peak);
+      total_mass = fmaf(masses[i], fade, total_mass);
+      total_mix = fmaf(mixes[i][element], fade, total_mix);
+    }
+    a.out[first + element] = total_mix / total_mass;
   }
-  a.out[first + threadIdx.x] = total_mix / total_mass;
 }

@@ -5,19 +5,24 @@
 
 constexpr u32 WARPS = 8;
 
-KERNEL(32 * WARPS) float_matmul(Matrix matrix, const float* x, u32 tokens, u32 columns) {
+KERNEL(32 * WARPS)
+float_matmul(Matrix matrix, const float* x, u32 tokens, u32 columns, Routes routes) {
   __shared__ float warp_sums[TOKENS][WARPS][32];
   const u32 first_token = blockIdx.x * TOKENS, row = 32 * blockIdx.y + lane();
-  const u8* tiles = matrix.weights + u64(blockIdx.y) * ((columns + 255) / 256) * FORMAT::TILE_BYTES;
+  const u32 chunks = (columns + 255) / 256;
   release_next_kernel();
   await_previous_kernel();
+  static_assert(!ROUTED || TOKENS == 1, "each slot has its own matrix");
+  if (ROUTED) matrix.go_to_expert<FORMAT>(routes.expert(first_token), chunks);
+  const u8* tiles = matrix.weights + u64(blockIdx.y) * chunks * FORMAT::TILE_BYTES;
 
   float sums[TOKENS] = {};
   for (u32 block = warp(); block < columns / 32; block += WARPS) {
     float weights[32];
     decode(FORMAT{}, {tiles + block / 8 * FORMAT::TILE_BYTES, lane()}, block % 8, weights);
     UNROLL (i, TOKENS) {
-      const float* from = x + u64(min(first_token + i, tokens - 1)) * columns + 32 * block;
+      const u32 token = routes.input_row(min(first_token + i, tokens - 1));
+      const float* from = x + u64(token) * columns + 32 * block;
       float sum = 0;
 #pragma unroll
       for (int j = 0; j < 32; j += 4) {

@@ -68,8 +68,14 @@ DEVICE void add_stage(float (&sums)[M][N][4], const Stage<F>& stage) {
 }
 
 template <class F>
-DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32 tokens, u32 chunks,
-                     const float* residual) {
+DEVICE void multiply(Matrix matrix, Matrix up, const Octet* x, u32 tokens, u32 chunks,
+                     const float* residual, Sorted sorted) {
+  await_previous_kernel();
+  if (ROUTED) {
+    const u32 expert = sorted.experts[blockIdx.x];
+    if (expert == NONE) return;
+    matrix.go_to_expert<F>(expert, chunks), up.go_to_expert<F>(expert, chunks);
+  }
   Stage<F>* buffers = (Stage<F>*)dynamic_shared;
   constexpr u32 EACH = Stage<F>::BLOCKS * ROWS / THREADS;  // Blocks that a thread unpacks.
   static_assert(EACH > 0 && THREADS % ROWS == 0, "the threads must share a stage evenly");
@@ -114,7 +120,6 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32
   };
 
   float totals[M][N][4] = {}, sums[M][N][4] = {};
-  await_previous_kernel();
   fetch(0);
 #pragma unroll 1
   for (u32 stage = 0; stage < chunks * STAGES; stage++) {
@@ -132,12 +137,18 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32
 
   const u32 lane_row = warp() % WARPS_M * 16 * M + lane() / 4;
   const u32 lane_token = 8 * (blockIdx.x * OCTETS + warp() / WARPS_M * N) + lane() % 4 * 2;
+  u32 out_rows[N][2];
+  UNROLL (n, N)
+    UNROLL (i, 2) {
+      const u32 place = lane_token + 8 * n + i;
+      out_rows[n][i] = ROUTED ? sorted.slots[place] : place;
+    }
   const auto for_each_result = [&](auto act) {
     UNROLL (m, M)
       UNROLL (n, N)
         UNROLL (i, GATED ? 2 : 4) {
           const u32 row = matrix_row(lane_row + 16 * m + i / 2 * 8);
-          const u32 token = lane_token + 8 * n + i % 2;
+          const u32 token = out_rows[n][i % 2];
           if (row < matrix.rows && token < tokens)
             act(&totals[m][n][i], row, u64(token) * matrix.rows + row);
         }
@@ -150,19 +161,20 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const Octet* x, u32
       UNROLL (n, N)
         UNROLL (i, 2) {
           float* y = &totals[m][n][i];
-          *y = gate(flush(*y), flush(y[2]));
+          *y = ending(flush(*y), flush(y[2]));
         }
   } else if (residual) {
-    for_each_result([&](float* y, u32, u64 at) { *y = flush(*y) + residual[at]; });
+    for_each_result([&](float* y, u32, u64 at) { *y = ending(flush(*y), residual[at]); });
   }
   for_each_result([&](float* y, u32, u64 at) { matrix.out[at] = flush(*y); });
 }
 
 KERNEL(THREADS, RESIDENT)
-matmul(Matrices matrices, const Octet* x, u32 tokens, u32 chunks, const float* residual) {
+matmul(Matrices matrices, const Octet* x, u32 tokens, u32 chunks, const float* residual,
+       Sorted sorted) {
   const Matrix matrix = GATED ? matrices.first : matrices.of(blockIdx.y);
   if (SAME<FIRST, OTHERS> || blockIdx.y < matrices.second.first_block)
-    multiply<FIRST>(matrix, matrices.second, x, tokens, chunks, residual);
+    multiply<FIRST>(matrix, matrices.second, x, tokens, chunks, residual, sorted);
   else
-    multiply<OTHERS>(matrix, matrices.second, x, tokens, chunks, residual);
+    multiply<OTHERS>(matrix, matrices.second, x, tokens, chunks, residual, sorted);
 }

@@ -9,6 +9,10 @@ constexpr int THREADS = 32 * WARPS;
 constexpr u32 CHUNKS = (COLUMNS + 255) / 256;
 constexpr u32 TASKS = GATED ? 2 * CHUNKS : CHUNKS;  // A gate takes the same rows of two matrices.
 
+// ROUTED is LATE if the routes may be the previous kernel's result. Such a kernel holds the next
+// one back until it has them, so that one can fetch its experts' weights early, as others do.
+constexpr int LATE = 2;
+
 struct Shared {
   Octet activations[CHUNKS];
   float sums[TASKS][32];
@@ -34,8 +38,8 @@ DEVICE float add_block(float sum, const Block& weights, const Octet& x, u32 b) {
 }
 
 template <class F>
-DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Norm norm,
-                     const float* residual, int* failed) {
+DEVICE void multiply(Matrix matrix, Matrix up, const float* x, Norm norm, const float* residual,
+                     Routes routes, int* failed) {
   Shared& shared = *(Shared*)dynamic_shared;
   const u32 token = blockIdx.x, band = blockIdx.y - matrix.first_block, row = 32 * band + lane();
   const auto tile = [&](u32 task) {
@@ -51,7 +55,12 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
   };
 
   // No kernel writes weights, so they travel while the previous one still runs.
+  if (ROUTED == LATE) await_previous_kernel();
   release_next_kernel();
+  if (ROUTED) {
+    const u32 expert = routes.expert(token);
+    matrix.go_to_expert<F>(expert, CHUNKS), up.go_to_expert<F>(expert, CHUNKS);
+  }
   fetch(min(warp(), TASKS - 1), 0);
   look_ahead(warp() + WARPS);
   if (NORMED && blockIdx.y == 0 && warp() == 0) prefetch(norm.weight, 4 * COLUMNS);
@@ -60,8 +69,8 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
 
   const u64 at = u64(token) * matrix.rows + row;
   const bool writes = warp() == 0 && row < matrix.rows;
-  const float addend = !GATED && residual && writes ? residual[at] : 0.0f;
-  round_row<COLUMNS, NORMED, THREADS>(x + u64(token) * COLUMNS, norm, failed,
+  const float other = !GATED && residual && writes ? residual[at] : 0.0f;
+  round_row<COLUMNS, NORMED, THREADS>(x + u64(routes.input_row(token)) * COLUMNS, norm, failed,
                                       [&](u32 block, u32 t, uint4 codes, float4 scales) {
                                         Octet& octet = shared.activations[block / 8];
                                         octet.codes[block % 8][t] = codes;
@@ -94,15 +103,17 @@ DEVICE void multiply(const Matrix& matrix, const Matrix& up, const float* x, Nor
     return sum;
   };
   const float y = flush(total(0) + bias);
-  matrix.out[at] = flush(GATED ? gate(y, flush(total(TASKS - CHUNKS) + up_bias)) : y + addend);
+  const float second = GATED ? flush(total(TASKS - CHUNKS) + up_bias) : other;
+  matrix.out[at] = flush(ending(y, second));
 }
 
 // The grid is tokens by bands of 32 rows, so that a batch finds the weights in L2.
 KERNEL(THREADS, 16 / WARPS)
-matvec(Matrices matrices, const float* x, Norm norm, const float* residual, int* failed) {
+matvec(Matrices matrices, const float* x, Norm norm, const float* residual, Routes routes,
+       int* failed) {
   const Matrix matrix = GATED ? matrices.first : matrices.of(blockIdx.y);
   if (SAME<FIRST, OTHERS> || blockIdx.y < matrices.second.first_block)
-    multiply<FIRST>(matrix, matrices.second, x, norm, residual, failed);
+    multiply<FIRST>(matrix, matrices.second, x, norm, residual, routes, failed);
   else
-    multiply<OTHERS>(matrix, matrices.second, x, norm, residual, failed);
+    multiply<OTHERS>(matrix, matrices.second, x, norm, residual, routes, failed);
 }

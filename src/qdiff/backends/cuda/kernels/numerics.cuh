@@ -60,6 +60,10 @@ DEVICE float two_to(float x) {
   return EXACT ? exp2_in_range(fminf(fmaxf(x, -64.0f), 64.0f)) : exp2f(fminf(x, 126.0f));
 }
 
+// Of numerics/activations.py, for the operations that have them built in.
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + two_to(-(x * LOG2_E))); }
+DEVICE float silu(float x) { return x / (1.0f + two_to(-(x * LOG2_E))); }
+
 // `to_integers`: what takes values up to `bound` to 16-bit codes, and back.
 struct Rounding {
   float factor, scale;
@@ -127,9 +131,10 @@ DEVICE float row_squares(const float* x, int size) {
 
 enum Pairing { neighbours, halves };
 
-// Element i of a rotated head, whose elements `value` gives.
+// Element i of a head whose first `size` are rotated. `value` gives its elements.
 template <class Value>
 DEVICE float rotate(Value value, u32 i, u32 size, Pairing pairing, const float* angles) {
+  if (i >= size) return value(i);
   const u32 half = size / 2, pair = pairing == halves ? i % half : i / 2;
   const u32 first = pairing == halves ? pair : 2 * pair;
   const float a = value(first), b = value(first + (pairing == halves ? half : 1));

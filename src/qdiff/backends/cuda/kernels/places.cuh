@@ -21,6 +21,10 @@ struct Place {
   DEVICE bool pads() const { return left == 0; }
 };
 
+DEVICE bool starts_sequence(const Place* places, u32 token) {
+  return !places[token].pads() && (token == 0 || places[token - 1].left == 1);
+}
+
 // Neighbouring tokens of one sequence.
 struct Run {
   u32 first, tokens;

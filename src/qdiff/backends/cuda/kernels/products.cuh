@@ -1,6 +1,7 @@
 // What the matrix products share: their arguments, and the rounding of activations.
 #pragma once
 
+#include "experts.cuh"
 #include "formats.cuh"
 
 struct Matrix {
@@ -11,21 +12,30 @@ struct Matrix {
   u32 first_block;  // The first of the grid's thread blocks that work on this matrix.
 
   DEVICE float bias_of(u32 row) const { return bias && row < rows ? bias[row] : 0.0f; }
+
+  // With ROUTED, `rows` are one expert's, in whole tiles.
+  template <class F>
+  DEVICE void go_to_expert(u32 expert, u32 chunks) {
+    weights += u64(expert) * (rows / 32) * chunks * F::TILE_BYTES;
+    if (bias) bias += expert * rows;
+  }
 };
 
-// One launch multiplies up to three matrices by the same input. Only the first may differ in
+// One launch multiplies up to four matrices by the same input. Only the first may differ in
 // format from the others.
 struct Matrices {
-  Matrix first, second, third;
+  Matrix first, second, third, fourth;
 
   DEVICE Matrix of(u32 block) const {
+    if (block >= fourth.first_block) return fourth;
     return block >= third.first_block ? third : block >= second.first_block ? second : first;
   }
 };
 
-// The pointwise function of two products that a launch ends with, if it is GATED.
-#ifdef GATE
-DEVICE float gate(float x0, float x1) { GATE }
+// The pointwise function that a launch ends with: if GATED of two products, else of one and a
+// residual.
+#ifdef ENDING
+DEVICE float ending(float x0, float x1) { ENDING }
 #endif
 
 template <class A, class B>

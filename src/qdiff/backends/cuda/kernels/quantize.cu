@@ -2,10 +2,12 @@
 #include "products.cuh"
 
 // `out` is [blocks, stride], where `stride` octets hold all tokens.
-KERNEL(256) quantize(Octet* out, u32 stride, const float* x, Norm norm, int* failed) {
+KERNEL(256)
+quantize(Octet* out, u32 stride, const float* x, Norm norm, Routes routes, Sorted sorted,
+         int* failed) {
   await_previous_kernel();
-  const u32 token = blockIdx.x;
-  round_row<COLUMNS, NORMED, 256>(x + u64(token) * COLUMNS, norm, failed,
+  const u32 token = ROUTED ? sorted.places[blockIdx.x] : blockIdx.x;
+  round_row<COLUMNS, NORMED, 256>(x + u64(routes.input_row(blockIdx.x)) * COLUMNS, norm, failed,
                                   [&](u32 block, u32 t, uint4 codes, float4 scales) {
                                     Octet& octet = out[u64(block) * stride + token / 8];
                                     octet.codes[token % 8][t] = codes;
