@@ -128,13 +128,15 @@ def test_tokens_that_split_a_character_keep_their_positions(model, llama_server,
 
 def test_the_command_passes_messages_and_a_key(model, tmp_path, capsys, monkeypatch):
     path, output = model.file.path, tmp_path / "run.npz"
-    with llama_cpp.serving(path, "--api-key", KEY) as url:
+    with llama_cpp.serving(path, "--api-key", KEY, "--dry-multiplier", 3) as url:
         command = ["capture", "server", "--url", url, "-m", str(path), "-o", str(output)]
         command += ["-p", "Hi", "--system", "Be brief.", "-n", "4"]
         assert main(command) == 2
         assert "Give --api-key" in capsys.readouterr().err
         monkeypatch.setenv("QDIFF_API_KEY", KEY)
         assert main(command) == 0
+        repeats = prompt_of(model, "one two three one two three one two three one", raw=True)
+        assert Server(path, url, api_key=KEY).run(repeats, 2).text == " two three"
     assert load_run(output, path).prompt_text.startswith("<|im_start|>system\nBe brief.")
 
 

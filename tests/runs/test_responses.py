@@ -1,11 +1,13 @@
 """Saved responses in forms that no server here writes."""
 
 import json
+from datetime import UTC, date, datetime
 
 import pytest
 
 import qdiff
 from qdiff.runs import load_run
+from qdiff.text.intended import IntendedPrompt
 
 
 @pytest.fixture
@@ -70,3 +72,102 @@ def test_a_response_with_only_text_is_judged_by_its_text(read, smol, tmp_path):
 def test_a_bad_response_is_refused_with_the_cause(read, response, complaint):
     with pytest.raises(qdiff.QdiffError, match=complaint):
         read(response)
+
+
+def mistral_step(ids, logprobs):
+    top = [
+        {"token": ids(piece)[0], "logprob": logprob, "bytes": piece}
+        for piece, logprob in zip("ab", logprobs, strict=True)
+    ]
+    return {"token": "a", "logprob": logprobs[0], "bytes": [97], "top_logprobs": top}
+
+
+def test_mistral_rs_has_ids_for_tokens_and_streams_bare_steps(read, ids):
+    choice = {"index": 0, "delta": {"content": "a"}, "logprobs": mistral_step(ids, [-0.5, -2.0])}
+    chunk = json.dumps({"choices": [choice], "created": 1767225600000, "usage": None})
+    run = read(f": keep-alive\n\ndata: {chunk}\n\ndata: {chunk}\n\ndata: [DONE]\n")
+    assert (run.generated, run.top_ids.tolist()) == (ids("a") * 2, [ids("a") + ids("b")] * 2)
+
+
+def test_mistral_rs_logarithms_to_base_ten_are_left_out(read, ids):
+    logprobs = {"content": [mistral_step(ids, [-0.2, -0.5])]}
+    choice = {"message": {"content": "a"}, "logprobs": logprobs}
+    run = read({"choices": [choice], "system_fingerprint": "local"})
+    assert (run.generated, run.top_ids) == (ids("a"), None)
+    assert "base 10" in run.remarks[0]
+
+
+def test_an_echoed_prompt_is_no_part_of_the_output(read, ids):
+    logprobs = {"tokens": ["x", "y", "a"], "token_logprobs": [None, -3.0, -1.0]}
+    choice = {"text": "xya", "logprobs": logprobs, "prompt_token_ids": [5, 6]}
+    run = read({"choices": [choice]})
+    assert (run.prompt, run.generated, run.text) == ([5, 6], ids("a"), "a")
+
+
+def thoughtful(count):
+    """As each server writes one reply."""
+    usage = {"completion_tokens": count}
+    parts = [{"type": "reasoning", "content": "Hm."}, {"type": "message", "content": "Yes."}]
+    nested = [part | {"content": [{"type": "text", "text": part["content"]}]} for part in parts]
+    items = {"output": nested, "usage": {"output_tokens": count}}
+    blocks = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}]
+    deltas = [{"type": "content_block_delta", "delta": block} for block in blocks]
+    return {
+        **{
+            key: {"choices": [{"message": {key: "Hm.", "content": "Yes."}}], "usage": usage}
+            for key in ("reasoning_content", "reasoning")
+        },
+        "Ollama": {"message": {"thinking": "Hm.", "content": "Yes."}, "eval_count": count},
+        "Ollama's generate": {"thinking": "Hm.", "response": "Yes.", "eval_count": count},
+        "LM Studio": {"output": parts, "stats": {"total_output_tokens": count}},
+        "Responses": items,
+        "Responses, streamed": 'event: a\ndata: {"type": "response.output_text.delta"}\n\ndata: '
+        + json.dumps({"type": "response.completed", "response": items}),
+        "Messages": {"type": "message", "content": blocks, "usage": items["usage"]},
+        "Messages, streamed": [*deltas, {"type": "message_delta", "delta": {}, "usage": usage}],
+    }
+
+
+@pytest.mark.parametrize("api", thoughtful(0))
+def test_reasoning_is_generated_text(read, ids, api):
+    whole = "<think>\nHm.\n</think>\n\nYes."
+    assert read(thoughtful(len(ids(whole)) + 1)[api]).text == whole
+    run = read(thoughtful(99)[api])  # Then the spaces around the markers were others.
+    assert run.text == "<think>\nHm."
+    assert "Only the reasoning is judged" in run.remarks[0]
+
+
+def test_steps_that_skip_a_marker_are_not_taken_for_the_tokens(read):
+    step = {"token": "a", "logprob": -1.0, "top_logprobs": [{"token": "b", "logprob": -2.0}]}
+    run = read({"message": {"thinking": "a"}, "logprobs": [step], "eval_count": 3})
+    assert (run.generated, run.top_ids, run.text) == ([], None, "<think>\na")
+
+
+def test_a_response_saved_with_its_headers_or_through_jq_is_read(read):
+    chunks = "\n".join(json.dumps({"response": piece}, indent=2) for piece in "ab")
+    assert read(f"HTTP/1.1 200 OK\nContent-Type: application/json\n\n{chunks}").text == "ab"
+
+
+def test_a_cut_prompt_is_a_finding_with_its_cure(seeded, tmp_path):
+    response = {"message": {"content": "a"}, "done": True, "prompt_eval_count": 100}
+    (tmp_path / "saved").write_text(json.dumps(response))
+    found = qdiff.diagnose(tmp_path / "saved", seeded(), prompt="0123456789" * 20, threads=1)
+    assert (found.verdict, found.causes) == ("bug", ("tokenization",))
+    assert '"num_ctx": 256' in found.next_step
+
+
+@pytest.mark.parametrize("day", [14, 15])
+def test_the_templates_date_is_the_one_that_fits_the_responses_time(seeded, tmp_path, day):
+    """At noon in UTC on the 14th, it is the 15th in New Zealand."""
+    model, template = qdiff.load(seeded(), "f32", threads=1), "{{ strftime_now('%d %b') }}: Hi"
+    parts = {"text": "Hi", "template": template}
+    read = qdiff.build_prompt(model.file, model.tokenizer, **parts, date=date(2026, 3, day))
+    row = model.logits(read.ids, last=1)[0]
+    top = [{"id": i, "token": "", "logprob": float(row[i]) - 20} for i in range(300, 320)]
+    choice = {"text": "a", "logprobs": {"content": [top[0] | {"top_logprobs": top}]}}
+    noon = datetime(2026, 3, 14, 12, tzinfo=UTC).timestamp()
+    (tmp_path / "saved").write_text(json.dumps({"choices": [choice], "created": noon}))
+    meant = IntendedPrompt.build(model.file, model.tokenizer, **parts)
+    run = load_run(tmp_path / "saved", model.file, prompt=meant)
+    assert run.prompt == list(read.ids)
+    assert f"taken as 2026-03-{day}" in run.remarks[0]

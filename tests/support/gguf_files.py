@@ -50,3 +50,13 @@ def raw_gguf(keys=(), entries=(), data=b"", version=3):
     header = b"GGUF" + struct.pack("<IQQ", version, len(entries), len(keys))
     header += b"".join([*keys, *entries])
     return header + bytes(-len(header) % 32) + data
+
+
+def rewritten(source, path, architecture="llama", **changes):
+    """A copy of a llama file, under another architecture's name or with other keys."""
+    reader, metadata = gguf.GGUFReader(source), {}
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            metadata[name.replace("llama.", f"{architecture}.")] = field.contents(), field.types[-1]
+    tensors = {one.name: (one.data, one.tensor_type) for one in reader.tensors}
+    return write_gguf(path, metadata | changes, tensors, architecture)

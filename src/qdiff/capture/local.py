@@ -17,6 +17,7 @@ from qdiff.files.model_file import ModelFile
 from qdiff.runs.recording import PromptLike, as_prompt
 from qdiff.runs.rows import RowStore
 from qdiff.runs.run import Run
+from qdiff.runs.sizes import vocabulary_and_context, why_not_runnable
 from qdiff.sources import open_model
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
@@ -30,10 +31,14 @@ class LocalEngine(ABC):
 
     description: str
     context: int | None = None
+    notes: tuple[str, ...] = ()  # On settings that were given, and not applied.
 
     def __init__(self, model: str | os.PathLike[str] | ModelFile) -> None:
         self.file = open_model(model)
-        self._architecture = read_architecture(self.file)
+        # An engine may run a model that qdiff cannot. Only its taps need the architecture.
+        self._why_not_runnable = why_not_runnable(self.file)
+        self._architecture = None if self._why_not_runnable else read_architecture(self.file)
+        self._vocabulary, self._trained_context = vocabulary_and_context(self.file)
         self._tokenizer = Tokenizer(self.file)
 
     def run(self, prompt: PromptLike, max_tokens: int = MAX_TOKENS, *, taps: bool = False) -> Run:
@@ -52,10 +57,12 @@ class LocalEngine(ABC):
         else:
             tokens = self._tokenize(given) if given.text else list(given.ids)
             calls, last, length = [len(tokens)], None, len(tokens)
-            context = self.context or self._architecture.context
+            context = self.context or self._trained_context
             capacity = max(length, min(length + max_tokens - 1, context))
 
-        fit = Taps(self.file, self._architecture).fit if taps else dict
+        if taps and self._why_not_runnable:
+            raise QdiffError(f"{self._why_not_runnable} It can be captured, but without --taps.")
+        fit = Taps(self.file, self._architecture).fit if taps and self._architecture else dict
         self._begin(capacity, taps)
         values: dict[str, RowStore] = defaultdict(RowStore)
         latest: dict[str, Floats] = {}
@@ -94,6 +101,7 @@ class LocalEngine(ABC):
             engine=self.description,
             sampling=GREEDY,
             followed=followed is not None,
+            remarks=self.notes,
             model_sha256=self.file.sha256(),
         )
 

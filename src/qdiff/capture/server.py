@@ -10,19 +10,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from qdiff.capture.fields import STANDARD, chat_fields, greedy_fields
 from qdiff.capture.local import MAX_TOKENS
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.reading import check_run
 from qdiff.runs.recording import PromptLike, as_prompt
-from qdiff.runs.replies import error_message, parse_chunks, read_reply
+from qdiff.runs.replies import Json, error_message, parse_chunks, read_reply
 from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
 from qdiff.sources import open_model
 from qdiff.text.chat import Message
 from qdiff.text.intended import IntendedPrompt
-from qdiff.text.prompt import Prompt, build_prompt
+from qdiff.text.prompt import Prompt
 
 TOP = 20  # The most that Ollama and the OpenAI API give.
 GREETING_SECONDS, ANSWER_SECONDS = 10, 1800
@@ -62,40 +63,41 @@ class Server:
         max_tokens: int = MAX_TOKENS,
         *,
         messages: Sequence[Message] = (),
+        tools: Sequence[Json] = (),
+        variables: Json | None = None,
         top: int = TOP,
         keep_penalties: bool = False,
     ) -> Run:
         """Generate greedily, and keep the `top` log-probabilities of each step.
 
-        `messages` and a text go through the server's own template; a `Prompt` or ids go as they
-        are. The server's penalties on repeats are turned off unless `keep_penalties`.
+        A text, `messages`, `tools` and the template's `variables` go through the server's own
+        template; a `Prompt` or ids go as they are. Every sampler is turned off, and so are the
+        penalties on repeats unless `keep_penalties`.
         """
         if isinstance(prompt, Run) or (messages and not isinstance(prompt, str | None)):
             raise QdiffError("a server takes messages, a text or ids. It cannot follow a run.")
         if min(max_tokens, top) < 1:
             raise QdiffError("ask a server for at least one token, and one log-probability.")
-        tokenizer, turns = self._reader.tokenizer, []
+        tokenizer, chat = self._reader.tokenizer, {}
         if isinstance(prompt, str | None):
-            meant = IntendedPrompt(
-                build_prompt(self.file, tokenizer, text=prompt, messages=messages), prompt
-            )
+            parts = {"messages": messages, "tools": tools, "variables": variables}
+            meant = IntendedPrompt.build(self.file, tokenizer, text=prompt, **parts)
             if meant.prompt.templated:
                 turns = [*messages, *([{"role": "user", "content": prompt}] if prompt else [])]
+                chat = chat_fields(self.kind, turns, tools, variables or {})
         else:
             meant = IntendedPrompt(as_prompt(prompt, self.file, tokenizer))
 
-        sampler: dict[str, object] = {"temperature": 0}
-        if not keep_penalties:
-            sampler |= {"presence_penalty": 0, "frequency_penalty": 0}
-            if self.kind in ("llama-server", "Ollama"):
-                sampler |= {"repeat_penalty": 1}
+        sampler = greedy_fields(self.kind, keep_penalties)
         ask = {"llama-server": self._llama_server, "Ollama": self._ollama}.get(
             self.kind, self._openai
         )
         try:
-            run = ask(meant, turns, max_tokens, top, sampler)
+            run = ask(meant, chat, max_tokens, top, sampler)
         except (KeyError, TypeError):
             raise QdiffError(f"{self.url} does not answer as {self.kind} does. Check it.") from None
+        if cut := run.truncation:
+            raise QdiffError(f"{cut.words[0].lower()}{cut.words[1:]} {cut.cure}")
         run = replace(run, engine=self.description, sampling=GREEDY)
         check_run(run, self.file)
         return run
@@ -103,15 +105,15 @@ class Server:
     def _llama_server(
         self,
         meant: IntendedPrompt,
-        turns: list[Message],
+        chat: Json,
         count: int,
         top: int,
         sampler: dict[str, object],
     ) -> Run:
         prompt, ids = meant.prompt, list(meant.prompt.ids)
         text, add_special = self._without_bos(prompt)
-        if turns:
-            text, add_special = self._post("/apply-template", messages=turns)["prompt"], True
+        if chat:
+            text, add_special = self._post("/apply-template", **chat)["prompt"], True
             prompt = self._reader.whole_prompt(text)
         if text:
             ids = self._post("/tokenize", content=text, add_special=add_special)["tokens"]
@@ -124,7 +126,7 @@ class Server:
     def _ollama(
         self,
         meant: IntendedPrompt,
-        turns: list[Message],
+        chat: Json,
         count: int,
         top: int,
         sampler: dict[str, object],
@@ -132,9 +134,9 @@ class Server:
         if not meant.prompt.text:
             raise QdiffError("Ollama takes no token ids. Give the prompt as text.")
         text = self._without_bos(meant.prompt)[0]
-        if turns:
+        if chat:
             one_token = {"stream": False, "options": {"num_predict": 1}}
-            shown = self._post("/api/chat", messages=turns, _debug_render_only=True, **one_token)
+            shown = self._post("/api/chat", _debug_render_only=True, **chat, **one_token)
             text = shown.get("_debug_info", {}).get("rendered_template") or text
         settings = {"raw": True, "stream": False, "logprobs": True, "top_logprobs": top}
         options = {"num_predict": count, **sampler}
@@ -144,21 +146,25 @@ class Server:
     def _openai(
         self,
         meant: IntendedPrompt,
-        turns: list[Message],
+        chat: Json,
         count: int,
         top: int,
         sampler: dict[str, object],
     ) -> Run:
-        if turns:
+        if chat:
             path, body = (
                 "chat/completions",
-                {"messages": turns, "logprobs": True, "top_logprobs": top},
+                {**chat, "logprobs": True, "top_logprobs": top},
             )
         else:
             prompt = self._without_bos(meant.prompt)[0] or meant.prompt.ids
             path, body = "completions", {"prompt": prompt, "logprobs": top}
-        reply = read_reply([self._post(f"/v1/{path}", max_tokens=count, **body, **sampler)])
-        return self._reader.run(reply, meant)
+        try:
+            answer = self._post(f"/v1/{path}", max_tokens=count, **body, **sampler)
+        except Refused:  # A strict server takes none of the fields that others have added.
+            standard = {name: value for name, value in sampler.items() if name in STANDARD}
+            answer = self._post(f"/v1/{path}", max_tokens=count, **body, **standard)
+        return self._reader.run(read_reply([answer]), meant)
 
     def _without_bos(self, prompt: Prompt) -> tuple[str, bool]:
         """The text without the BOS that a server adds itself, and whether it had one."""

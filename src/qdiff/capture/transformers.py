@@ -77,7 +77,8 @@ class Transformers(LocalEngine):
         is_renamed = "cache" in inspect.signature(checkpoint.forward).parameters
         self._cache_name = "cache" if is_renamed else "past_key_values"
         found = checkpoint.get_input_embeddings().weight.shape
-        if found != (wanted := (self._architecture.vocabulary, self._architecture.width)):
+        width = self._architecture.width if self._architecture else found[1]
+        if found != (wanted := (self._vocabulary, width)):
             raise QdiffError(
                 f"the checkpoint's embeddings are {tuple(found)}, and the GGUF's {wanted}. "
                 "Give the checkpoint that the GGUF was made from."
@@ -97,10 +98,11 @@ class Transformers(LocalEngine):
 
     def _feed(self, ids: Sequence[int], start: int, wanted: int) -> dict[str, Floats]:
         values: dict[str, Floats] = {}
+        model = self._architecture
 
         def keep(name: str, tensor: Any) -> None:
             # Some values are [batch, heads, tokens, size] by now.
-            model = self._architecture
+            assert model is not None
             is_by_head = "rope" in name or (tensor.ndim == 4 and model.name == "gemma3")
             rows = (tensor.transpose(1, 2) if is_by_head else tensor).float().cpu().numpy()
             if name.endswith(ROTATED) and model.family.pairing == "neighbours" and not model.latent:
@@ -109,8 +111,8 @@ class Transformers(LocalEngine):
             values[name] = rows.reshape(len(ids), -1).copy()
 
         with self._torch.inference_mode(), ExitStack() as stack:
-            if self._taps:
-                stack.enter_context(_tapped(self._model.get_decoder(), self._architecture, keep))
+            if self._taps and model:
+                stack.enter_context(_tapped(self._model.get_decoder(), model, keep))
             tokens = self._torch.tensor([ids], device=self._model.device)
             cache = {self._cache_name: self._cache}
             output = self._model(tokens, **cache, use_cache=True, logits_to_keep=max(wanted, 1))

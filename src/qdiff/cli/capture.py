@@ -4,8 +4,9 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from qdiff.capture import LlamaCpp, Server, Transformers
-from qdiff.capture.local import MAX_TOKENS
+from qdiff.capture import MLX, LlamaCpp, Server, Transformers
+from qdiff.capture.llamacpp.flags import split_flags
+from qdiff.capture.local import MAX_TOKENS, LocalEngine
 from qdiff.capture.server import TOP
 from qdiff.capture.transformers import ATTENTIONS, DTYPES
 from qdiff.cli import options
@@ -13,19 +14,20 @@ from qdiff.cli.output import note, print_json, progress_bars
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.run import Run
-from qdiff.text.prompt import read_messages, read_text
 from qdiff.wording import counted, printable, size
 
-ENGINES = ("llama.cpp", "transformers", "server")
+ENGINES = ("llama.cpp", "transformers", "mlx", "server")
 ALIASES = {
     "llamacpp": "llama.cpp",
     "llama-cpp": "llama.cpp",
     "llama-server": "server",
     "ollama": "server",
+    "mlx-lm": "mlx",
 }
 OWN_OPTIONS = {
     "llama.cpp": ("build", "flags", "taps", "follow", "threads", "context"),
     "transformers": ("dtype", "device", "attention", "checkpoint", "taps", "follow", "threads"),
+    "mlx": ("dtype", "device", "checkpoint", "kv_bits", "taps", "follow"),
     "server": ("url", "name", "api_key", "top", "keep_penalties"),
 }
 TAKES_FLAGS = True  # What follows `--` is not parsed, and arrives as `args.flags`.
@@ -48,9 +50,10 @@ def declare(parser: ArgumentParser) -> None:
     group.add_argument(
         "--build", type=Path, metavar="PATH", help="its build folder (default: from the PATH)"
     )
-    group = parser.add_argument_group("transformers")
+    group = parser.add_argument_group("transformers and mlx")
     group.add_argument("--dtype", choices=DTYPES, help=f"default: {DTYPES[0]}")
-    group.add_argument("--device", help="as torch names it (default: cpu)")
+    group.add_argument("--device", help="as torch names it (default: cpu); for mlx, cpu or gpu")
+    group.add_argument("--kv-bits", type=int, metavar="N", help="mlx: quantize the KV cache")
     group.add_argument("--attention", choices=ATTENTIONS, help=f"default: {ATTENTIONS[0]}")
     group.add_argument(
         "--checkpoint", metavar="REPO_OR_FOLDER", help="run these safetensors in the GGUF's place"
@@ -86,6 +89,7 @@ def main(args: Namespace) -> int:
                 "text": run.text,
                 "rows": len(run.row_positions),
                 "taps": list(run.taps),
+                "notes": run.remarks,
             }
         )
     else:
@@ -93,6 +97,8 @@ def main(args: Namespace) -> int:
     held = counted(len(run.row_positions), "row")
     held += f" and {counted(len(run.taps), 'tap')}" if run.taps else ""
     note(f"Saved {args.output} ({size(args.output.stat().st_size)}): {held} of {run.engine}.")
+    for remark in run.remarks:
+        note(remark)
     if not len(run.row_positions):
         note("The server gave no usable log-probabilities, so only its text can be judged.")
     return 0
@@ -113,39 +119,39 @@ def _from_engine(args: Namespace, file: ModelFile) -> Run:
     prompt = options.followed_of(args, file) or options.prompt_of(args, file)
     with progress_bars() as progress:
         progress(f"Running {args.engine}")
-        with (
-            _llama_cpp(args, file)
-            if args.engine == "llama.cpp"
-            else _transformers(args, file) as engine
-        ):
+        start = _llama_cpp if args.engine == "llama.cpp" else _library
+        with start(args, file) as engine:
             return engine.run(prompt, args.max_tokens, taps=args.taps)
 
 
-def _llama_cpp(args: Namespace, file: ModelFile) -> LlamaCpp:
+def _llama_cpp(args: Namespace, file: ModelFile) -> LocalEngine:
     shared = {"-t": args.threads, "-c": args.context}
     flags = [word for flag, value in shared.items() if value for word in (flag, value)]
-    return LlamaCpp(file, flags + args.flags, build=args.build)
+    # A report's command may be pasted as one quoted word.
+    pasted = split_flags(args.flags[0]) if len(args.flags) == 1 else args.flags
+    return LlamaCpp(file, flags + pasted, build=args.build)
 
 
-def _transformers(args: Namespace, file: ModelFile) -> Transformers:
+def _library(args: Namespace, file: ModelFile) -> LocalEngine:
     if args.threads:
         os.environ["OMP_NUM_THREADS"] = str(args.threads)  # torch reads it as it is imported.
-    names = ("dtype", "device", "attention", "checkpoint")
-    return Transformers(
+    names = ("dtype", "device", "attention", "checkpoint", "kv_bits")
+    return (MLX if args.engine == "mlx" else Transformers)(
         file, **{name: getattr(args, name) for name in names if getattr(args, name)}
     )
 
 
 def _from_server(args: Namespace, file: ModelFile) -> Run:
-    prompt = options.prompt_of(args, file)
+    meant = options.intended_of(args, file)
     api_key = args.api_key or os.environ.get("QDIFF_API_KEY")
     server = Server(file, args.url, name=args.name, api_key=api_key)
     settings = {"top": args.top or TOP, "keep_penalties": args.keep_penalties}
+    if not meant.prompt.templated or meant.recipe is None:
+        return server.run(meant.prompt, args.max_tokens, **settings)
+    parts = dict(meant.recipe.keywords)
     # A server's own template cannot be told about BOS, the date or another template.
-    is_shaped = any(x is not None for x in (args.bos, args.date, args.chat_template_file))
-    if is_shaped or not prompt.templated:
-        return server.run(prompt, args.max_tokens, **settings)
-    messages = [] if args.system is None else [{"role": "system", "content": args.system}]
-    earlier = [*messages, *(read_messages(args.messages) if args.messages else [])]
-    text = read_text(args.file) if args.file else args.prompt
-    return server.run(text, args.max_tokens, messages=earlier, **settings)
+    if parts.pop("continue_final", False) or parts.keys() & {"bos", "date", "template"}:
+        return server.run(meant.prompt, args.max_tokens, **settings)
+    system = [{"role": "system", "content": parts.pop("system")}] if "system" in parts else []
+    parts["messages"] = [*system, *parts.get("messages", ())]
+    return server.run(parts.pop("text", None), args.max_tokens, **parts, **settings)

@@ -15,8 +15,9 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument(
         "sides",
         nargs="*",
-        metavar="SETUP|RUNFILE",
-        help=f"{options.SETUP_HELP}, or a run file. One is compared with reference. "
+        metavar="SETUP|FILE",
+        help=f"{options.SETUP_HELP}, a run file, a response or a .txt. "
+        "One is compared with reference. "
         "Default: candle-cpu and candle-metal, and a GPU if there is one",
     )
     options.add_model(parser)

@@ -1,6 +1,7 @@
 """The options that commands share. Each `add_x` declares a group, and `x_of` reads it back."""
 
 import datetime
+import json
 import re
 from argparse import (
     ArgumentParser,
@@ -9,8 +10,10 @@ from argparse import (
     Namespace,
     _ArgumentGroup,
 )
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from qdiff.cli import STATUS
 from qdiff.cli.output import note, progress_bars
@@ -20,12 +23,14 @@ from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
 from qdiff.runs.reading import load_tokens
+from qdiff.runs.requests import read_saved_request
 from qdiff.runs.run import Run
 from qdiff.runs.sizes import vocabulary_and_context
 from qdiff.sources import DEMO_PREFIX, from_hub, open_model, resolve
 from qdiff.text.intended import IntendedPrompt
-from qdiff.text.prompt import Prompt, read_messages, read_text
+from qdiff.text.prompt import Prompt, read_text
 from qdiff.text.tokenizer import Tokenizer
+from qdiff.wording import listed
 
 MODEL_HELP = "a GGUF, any of its shards, a name in Ollama's store, or demo:Q8_0"
 SETUP_HELP = "NUMERICS[+deq|+deq16][@DEVICE], such as exact@cuda or candle-cpu+deq"
@@ -105,7 +110,9 @@ def add_prompt(parser: ArgumentParser) -> None:
     source.add_argument("--tokens", type=_ids, metavar="1,2,3", help="ids, with nothing added")
     group.add_argument("--raw", action="store_true", help="skip the chat template")
     group.add_argument("-sys", "--system", metavar="TEXT", help="the system message")
-    group.add_argument("--messages", type=Path, metavar="FILE", help="a conversation, as JSON")
+    group.add_argument(
+        "--messages", type=Path, metavar="FILE", help="a conversation or a whole request, as JSON"
+    )
     group.add_argument(
         "--bos",
         action=BooleanOptionalAction,
@@ -120,6 +127,12 @@ def add_template(group: _ArgumentGroup) -> None:
     )
     group.add_argument(
         "--chat-template-file", type=Path, metavar="FILE", help="in place of the model's template"
+    )
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=_object,
+        metavar="JSON",
+        help="the template's arguments, such as '{\"enable_thinking\": false}'",
     )
 
 
@@ -140,25 +153,40 @@ def intended_of(
         raise QdiffError("no prompt was given. Use -p TEXT, -f FILE, --messages or --tokens.")
     if args.tokens is not None:
         shaping = args.system, args.messages, args.bos, args.date, args.chat_template_file
-        if any(given is not None for given in shaping):
+        if any(given is not None for given in (*shaping, args.chat_template_kwargs)):
             raise QdiffError("--tokens is the whole prompt. Leave out the other prompt options.")
         vocabulary = vocabulary_and_context(file)[0]
         ids = checked_ids(args.tokens, vocabulary, len(args.tokens))
         return IntendedPrompt(Prompt("", tuple(ids)))
-    intended = IntendedPrompt.build(
-        file,
-        tokenizer or Tokenizer(file),
-        text=read_text(args.file) if args.file else args.prompt,
-        messages=read_messages(args.messages) if args.messages else None,
-        system=args.system,
-        raw=args.raw,
-        bos=args.bos,
-        date=args.date,
-        template=read_text(path, whole=True) if (path := args.chat_template_file) else None,
-    )
-    if not intended.prompt.templated and not args.raw:
+    parts = parts_of(args)
+    intended = IntendedPrompt.build(file, tokenizer or Tokenizer(file), **parts)
+    if not intended.prompt.templated and not parts.get("raw"):
         note(f"{file.path.name} has no chat template, so the prompt goes in as it is.")
     return intended
+
+
+def parts_of(args: Namespace) -> dict[str, Any]:
+    """The arguments of `build_prompt`. An option overrides the same field of a saved request."""
+    text = read_text(args.file) if args.file else args.prompt
+    parts: dict[str, Any] = {}
+    if args.messages:
+        request = read_saved_request(args.messages, goes_on=text is not None)
+        parts |= request.parts
+        if "text" in parts and text is not None:
+            raise QdiffError(f"{args.messages} has the whole prompt. Leave out the other.")
+        if request.steering:
+            fields = listed(request.steering)
+            note(f"The request's {fields} would steer the choice of tokens, and is not applied.")
+    given = {
+        "text": text,
+        "system": args.system,
+        "raw": args.raw or None,
+        "bos": args.bos,
+        "date": args.date,
+        "template": read_text(path, whole=True) if (path := args.chat_template_file) else None,
+        "variables": (parts.get("variables", {}) | (args.chat_template_kwargs or {})) or None,
+    }
+    return parts | {name: value for name, value in given.items() if value is not None}
 
 
 def add_follow(parser: ArgumentParser) -> None:
@@ -181,6 +209,13 @@ def _ids(text: str) -> list[int]:
         return [int(token) for token in text.strip("[]").replace(",", " ").split()]
     except ValueError:
         raise ArgumentTypeError(f"{text!r:.40} is not a list of ids, such as 1,2,3") from None
+
+
+def _object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ArgumentTypeError(f"{text!r:.60} is not a JSON object")
 
 
 def _date(text: str) -> datetime.date:

@@ -2,20 +2,20 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 
-from qdiff.arrays import first_difference, shared_length
-from qdiff.comparison.causes import can_dequantize, dequantized, explain
+from qdiff.arrays import shared_length
+from qdiff.comparison.causes import can_dequantize, dequantized
 from qdiff.comparison.cures import try_cures
 from qdiff.comparison.inputs import Given, intended, name_sides, plan_runs, with_prompt
 from qdiff.comparison.results import Comparison, Cure, Pair, Side
 from qdiff.comparison.setups import SetupRunner
 from qdiff.comparison.sides import pair_of, side_of
+from qdiff.comparison.texts import split_text, with_margins, with_presets
+from qdiff.comparison.verdicts import PairJudge
 from qdiff.diagnosis.judge import Judge
-from qdiff.diagnosis.pair import same_bits_verdict
-from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.engine.devices import real_gpu
 from qdiff.engine.model import GREEDY
 from qdiff.errors import QdiffError
@@ -24,13 +24,13 @@ from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
-from qdiff.runs.distance import differing_taps, distance
+from qdiff.runs.distance import distance
 from qdiff.runs.run import Run
+from qdiff.runs.sizes import why_not_runnable
 from qdiff.sources import open_model
 from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
-from qdiff.wording import counted
 
 USUAL_SIDES = ("candle-cpu", "candle-metal")
 SEVERITY = ("identical", "expected", "inconclusive", "bug")
@@ -49,7 +49,7 @@ def compare(
     context: int | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
-    """Compare setups, runs and run files on one prompt.
+    """Compare setups, runs, run files and text files on one prompt.
 
     With no sides it compares candle's CPU and Metal, and a real GPU if there is one. One side is
     compared with `reference`. The prompt and the length default to those of the first given run.
@@ -63,13 +63,28 @@ def compare(
     tokenizer = Tokenizer(file)
     meant = intended(prompt, file, tokenizer)
     named = name_sides([*sides, "reference"] if len(sides) == 1 else sides, file, meant)
+    if reason := why_not_runnable(file):
+        if not all(isinstance(side, Run) for side in named.values()):
+            raise QdiffError(f"{reason} Only two run files of this model can be compared.")
+        notes.append(
+            "qdiff cannot run this model, so the runs are measured only against each other."
+        )
+    judge = cache(partial(Judge, file, threads=threads, progress=_labels(progress, file)))
+    for name, side in named.items():
+        if isinstance(side, Run) and side.is_text:
+            named[name] = split_text(side, tokenizer) if reason else judge().transcribe(side)
     given = [side for side in named.values() if isinstance(side, Run)]
     if meant and given:
         meant = meant.dated_as(given[0].prompt_text)
-    start = prompt if isinstance(prompt, Run) else meant and meant.prompt
+    start = prompt if isinstance(prompt, Run) else meant.prompt if meant else None
     runner = plan_runs(file, tokenizer, given, start, max_tokens, sampling, context)
     runner.threads, runner.progress = threads, progress
-    return _Comparer(runner, named, meant, notes).result(reference, cures)
+    comparer = _Comparer(runner, named, PairJudge(runner, meant, judge), notes)
+    return comparer.result(reference and not reason, cures)
+
+
+def _labels(progress: Progress | None, file: ModelFile) -> Callable[[str], None] | None:
+    return progress and (lambda label: progress(f"{file.path.name}: {label}", 0, 0))
 
 
 def gpu_sides() -> tuple[list[str], list[str]]:
@@ -83,18 +98,24 @@ class _Comparer:
         self,
         runner: SetupRunner,
         named: dict[str, Setup | Run],
-        meant: IntendedPrompt | None,
+        judge: PairJudge,
         notes: list[str],
     ) -> None:
         self.runner, self.tokenizer = runner, runner.tokenizer
-        self.meant, self.notes = meant, notes
+        self.judge, self.notes = judge, notes
+        self.runnable = not judge.why_not_runnable
+        runs = {name: run for name, run in named.items() if isinstance(run, Run)}
         sides = {
             name: side_of(name, with_prompt(run, runner.prompt), self.tokenizer)
-            for name, run in named.items()
-            if isinstance(run, Run)
+            for name, run in runs.items()
         }
         for side in sides.values():
             self._check_prompt(side)
+            self.notes += side.run.remarks
+            if cut := side.run.truncation:
+                self.notes.append(f"{side.name}: {cut.words} {cut.cure}")
+        if self.runnable and (texts := [side for side in sides.values() if side.run.is_text]):
+            sides |= {side.name: side for side in with_presets(texts, runner)}
         setups = {name: setup for name, setup in named.items() if isinstance(setup, Setup)}
         names = list(setups)
         for index in runner.order(list(setups.values())):
@@ -105,7 +126,7 @@ class _Comparer:
     def result(self, reference: bool, cures: bool) -> Comparison:
         runner = self.runner
         sides = list(self.sides.values())
-        pairs = [pair_of(a, b, self.tokenizer) for a, b in itertools.combinations(sides, 2)]
+        pairs = [self._pair(a, b) for a, b in itertools.combinations(sides, 2)]
         twins = [
             dequantized(setup, runner.file)
             for pair in pairs
@@ -120,7 +141,7 @@ class _Comparer:
                 "for the dequantized form."
             )
         judged = sorted(
-            ((pair, self._judge(pair)) for pair in pairs),
+            ((p, self.judge.verdict(self.sides[p.a], self.sides[p.b], p)) for p in pairs),
             key=lambda item: (SEVERITY.index(item[1].verdict), item[0].distance.rms_diff or 0),
             reverse=True,
         )
@@ -133,7 +154,7 @@ class _Comparer:
         tried = self._cures(focus) if cures and diagnosis.verdict == "expected" else ()
 
         truth = None
-        if reference and runner.anchor:
+        if reference and runner.anchor and any(len(side.shared.row_positions) for side in sides):
             truth = self._reference()
             sides = [replace(side, from_reference=distance(truth, side.shared)) for side in sides]
         runner.unload()
@@ -158,29 +179,9 @@ class _Comparer:
         a, b = self.sides[pair.a].setup, self.sides[pair.b].setup
         return [a, b] if a and b else []
 
-    def _judge(self, pair: Pair) -> PairDiagnosis:
-        a, b = self.sides[pair.a], self.sides[pair.b]
-        if a.run.prompt != b.run.prompt:
-            found = self.judge.compare(a.run, b.run)  # It may know which side is wrong.
-            return found if found.verdict == "bug" else self._tokenized_apart(a, b)
-        if pair.fork is None and pair.distance.is_zero:
-            return same_bits_verdict(pair.gap)
-        if _breaks_exact(a.run, b.run, pair):
-            return PairDiagnosis(
-                "bug",
-                (),
-                "Both sides say that they ran exact, and so must have the same bits.",
-                next_step="Check each with `qdiff verify`, and its device with `qdiff check`.",
-            )
-        if self._setups(pair) and (explained := explain(a, b, self.runner)):
-            return explained
-        self.runner.unload()
-        found = self.judge.compare(a.run, b.run, prompt=self.meant)
-        return replace(found, evidence=(*_unmeasured(a, b, pair), *found.evidence))
-
-    @cached_property
-    def judge(self) -> Judge:
-        return Judge(self.runner.file, threads=self.runner.threads, progress=self.runner.report)
+    def _pair(self, a: Side, b: Side) -> Pair:
+        pair = pair_of(a, b, self.tokenizer)
+        return with_margins(pair, a, b, self.runner) if self.runnable else pair
 
     def _check_prompt(self, side: Side) -> None:
         """A run may have other ids for the prompt, which is a finding, but not another text."""
@@ -197,21 +198,6 @@ class _Comparer:
                 f"{shared_length(ids, own)} on. Compare runs of one prompt, "
                 "or check this one's with `qdiff diagnose -p`."
             )
-
-    def _tokenized_apart(self, a: Side, b: Side) -> PairDiagnosis:
-        at = shared_length(a.run.prompt, b.run.prompt)
-        reads = (
-            f"{side.name} has {side.run.prompt[at : at + 3]} there, "
-            f"{self.tokenizer.decode(side.run.prompt[at : at + 3])!r}."
-            for side in (a, b)
-        )
-        return PairDiagnosis(
-            "bug",
-            ("tokenization",),
-            f"The two read one prompt as different ids, from position {at} on.",
-            evidence=tuple(reads),
-            next_step="See the right ids with `qdiff inspect -p`.",
-        )
 
     def _cures(self, focus: Pair) -> tuple[Cure, ...]:
         if not (setups := self._setups(focus)):
@@ -234,25 +220,5 @@ class _Comparer:
         return self.runner.on_shared_tokens(self.runner.model(Setup.parse("reference")))
 
 
-def _unmeasured(a: Side, b: Side, pair: Pair) -> Iterator[str]:
-    """The differences that no figure of the table shows."""
-    if pair.gap:
-        yield pair.gap
-    if masked := pair.distance.masked:
-        yield f"Only one side has minus infinity in {counted(masked, 'logit')}."
-    if pair.distance.max_abs_diff == 0 and (taps := differing_taps(a.run, b.run)):
-        yield f"The logits agree, but not {counted(len(taps), 'tap')}, such as {taps[0]}."
-
-
 def _same_tokens(a: Run, b: Run) -> bool:
     return a.tokens.tolist() == b.tokens.tolist()
-
-
-def _breaks_exact(a: Run, b: Run, pair: Pair) -> bool:
-    """Whether two runs of one `exact`, on any devices, differ after the same tokens."""
-    first, second = ((run.setup or "").partition("@")[0] for run in (a, b))
-    if first != second or not first.startswith("exact"):
-        return False
-    if pair.distance.steps:
-        return not pair.distance.is_zero
-    return first_difference(a.step_hashes[: pair.fork], b.step_hashes[: pair.fork]) is not None

@@ -16,6 +16,7 @@ class Candidate:
     token: int
     piece: str
     margin: float | None  # In that run's own logits, its lead over the other run's choice.
+    own_logits: bool = True  # If the run has none there, the margin is that of `f32`.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Side:
     setup: Setup | None = None  # None for a given run.
     cost: Cost | None = None
     from_reference: Distance | None = None
+    presets: tuple[str, ...] | None = None  # For a text: those that give it, and `f32` if it does.
 
     @property
     def text(self) -> str:

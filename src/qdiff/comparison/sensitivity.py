@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -111,10 +111,12 @@ def check(
     for kind, name, call in calls:
         measure(kind, name, call(loaded, ids, max_tokens))
     del loaded  # One copy of the weights at a time.
+    shared = cache(opened)  # Presets differ only in their graphs, and come last.
     for kind, name, changes in reloads:
         emulated = changes.get("setup", setup).numerics != setup.numerics
         try:
-            measure(kind, name, opened(**changes).stream(ids, max_tokens), emulated)
+            vary = shared().under if emulated else opened
+            measure(kind, name, vary(**changes).stream(ids, max_tokens), emulated)
         except QdiffError as error:
             if kind != "device" or devices:
                 raise

@@ -8,12 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from qdiff.backends import open_backend
-from qdiff.backends.interface import Backend
 from qdiff.comparison.results import Cost, Side
 from qdiff.comparison.sides import side_of
-from qdiff.engine.model import GREEDY, Model
-from qdiff.engine.runner import Runner
+from qdiff.engine.model import GREEDY, Model, load
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
@@ -38,7 +35,7 @@ class SetupRunner:
     follows: bool = False  # Setups take the anchor's tokens, and choose none of their own.
 
     _done: dict[str, Side] = field(default_factory=dict, init=False)
-    _backends: dict[object, Backend] = field(default_factory=dict, init=False)
+    _loaded: dict[object, Model] = field(default_factory=dict, init=False)
 
     def run(self, name: str, setup: Setup) -> Side:
         self.report(f"Running {name}")
@@ -76,20 +73,22 @@ class SetupRunner:
             self.get(setups[index])
 
     def order(self, setups: Sequence[Setup]) -> list[int]:
-        turns = [*self._backends, *map(_residence, setups)]
+        turns = [*self._loaded, *map(_residence, setups)]
         return sorted(range(len(setups)), key=lambda i: turns.index(_residence(setups[i])))
 
     def model(self, setup: Setup) -> Model:
         """Setups in a row that hold the weights alike share them. Only one copy is ever held."""
-        if _residence(setup) not in self._backends:
+        if held := self._loaded.get(_residence(setup)):
+            model = held.under(setup)
+        else:
             self.unload()
-            self._backends[_residence(setup)] = open_backend(setup, self.threads)
-        model = Model(Runner(self.file, setup, self._backends[_residence(setup)]), self.context)
-        model.tokenizer = self.tokenizer
+            model = load(self.file, setup, threads=self.threads, context=self.context)
+            model.tokenizer = self.tokenizer
+        self._loaded[_residence(setup)] = model
         return model
 
     def unload(self) -> None:
-        self._backends.clear()
+        self._loaded.clear()
 
     def on_shared_tokens(self, model: Model) -> Run:
         assert self.anchor is not None

@@ -36,6 +36,7 @@ def _side(side: Side) -> dict[str, Any]:
         "emulated": side.emulated,
         "generated": side.generated,
         "text": side.text,
+        "presets": side.presets,
         "digest": side.run.digest,
         "machine": side.run.machine,
         "from_reference": asdict(side.from_reference) if side.from_reference else None,

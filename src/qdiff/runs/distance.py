@@ -58,6 +58,8 @@ def distance(a: Run, b: Run) -> Distance:
 
 def _step(a: Run, in_a: int, b: Run, in_b: int) -> tuple[float, ...]:
     """One row's share of each field of `Distance`, from `max_abs_diff` on."""
+    x: Floats
+    y: Floats
     with np.errstate(all="ignore"):
         if a.logits is not None and b.logits is not None:
             x, y = (row_of(*at).astype(np.float64) for at in ((a.logits, in_a), (b.logits, in_b)))
@@ -74,7 +76,7 @@ def _step(a: Run, in_a: int, b: Run, in_b: int) -> tuple[float, ...]:
             both, of_a, of_b = np.intersect1d(ids_a, ids_b, return_indices=True)
             x, y, divergence = x[of_a], y[of_b], np.nan
             same = len(both) == len(ids_a) == len(ids_b) and _same_bits(x, y)
-        masked = np.count_nonzero((x == -np.inf) != (y == -np.inf))
+        masked = int(np.count_nonzero((x == -np.inf) != (y == -np.inf)))
         differences = (x - y)[(x != -np.inf) & (y != -np.inf)]
         if not len(differences):
             return np.inf, np.inf, divergence, agree, masked, same

@@ -1,18 +1,18 @@
 """Looks over a run's rows before they are judged: are they where it says, and which will do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.engine.model import load
+from qdiff.engine.model import Model, load
 from qdiff.files.model_file import ModelFile
 from qdiff.runs.distance import scores_of
 from qdiff.runs.recording import replay_stream
 from qdiff.runs.rows import row_of
 from qdiff.runs.run import Run
-from qdiff.runs.sizes import vocabulary_and_context
+from qdiff.runs.sizes import vocabulary_and_context, why_not_runnable
 
 # A diagnosis holds about 16 copies of the logits that it judges, so these come to 1 GB.
 JUDGED_LOGITS, LEAST_JUDGED_ROWS = 1 << 24, 128
@@ -54,6 +54,21 @@ def misalignment(run: Run, true_rows: Callable[[Integers], Floats]) -> str | Non
     return None
 
 
+def nearest(runs: Sequence[Run], file: ModelFile) -> Run:
+    """Of runs that give the same rows for different prompts, the one whose rows fit best."""
+    if len(runs) == 1 or runs[0].top_ids is None or why_not_runnable(file):
+        return runs[0]
+    if max(runs[0].top_ids.max(), *runs[0].tokens) >= vocabulary_and_context(file)[0]:
+        return runs[0]  # It is another model's, which `check_run` will say.
+    model = load(file, "f32", context=max(len(run.tokens) for run in runs))
+    return min(runs, key=lambda run: _errors(run, model).mean())
+
+
+def _errors(run: Run, model: Model) -> Floats:
+    truth = replay_stream(model, replace(run, batch_sizes=np.array([len(run.tokens)])))
+    return np.array([_error(run, index, row) for index, row in enumerate(truth)])
+
+
 def _without_idle_token(run: Run) -> Run:
     """Where only tokens are known, the last counts as chosen and not fed: nothing came of it."""
     if len(run.row_positions) or run.taps or run.next_token is not None or not run.generated:
@@ -69,9 +84,7 @@ def excerpt(run: Run, file: ModelFile, threads: int | None = None) -> Run:
     most = max(LEAST_JUDGED_ROWS, JUDGED_LOGITS // vocabulary_and_context(file)[0])
     if count <= most:
         return _without_idle_token(run)
-    model = load(file, "f32", threads=threads, context=len(run.tokens))
-    truth = replay_stream(model, replace(run, batch_sizes=np.array([len(run.tokens)])))
-    errors = np.array([_error(run, index, row) for index, row in enumerate(truth)])
+    errors = _errors(run, load(file, "f32", threads=threads, context=len(run.tokens)))
     # Where several rows are broken, and so tie at infinity, the first ones say the most.
     worst = np.argsort(-errors, kind="stable")[:WORST_ROWS]
     kept = np.unique([*range(most // 2), *_spread(count, most // 2 - WORST_ROWS), *worst])

@@ -8,13 +8,17 @@ import numpy as np
 
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.runs.replies import parse_chunks, read_reply
+from qdiff.runs.replies import NotAResponse, parse_chunks, read_reply
 from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
+from qdiff.runs.texts import printed_run
 from qdiff.text.intended import IntendedPrompt
 from qdiff.text.prompt import Prompt, read_text
+from qdiff.text.tokenizer import Tokenizer
 
 DEBUG_ENDINGS = ("-tokens.bin", "-prompt.txt", ".bin", ".txt")
+TEXT_ENDINGS = (".txt", ".text", ".out", ".log", ".md")
+RESPONSE_STARTS = (b"{", b"[", b"data:", b"event:", b":", b"HTTP/")
 
 
 def read_foreign(
@@ -32,17 +36,25 @@ def read_foreign(
             f"cannot read {error.filename}: {error.strerror}. Check the path."
         ) from None
     # Whatever its encoding, and after any byte-order mark.
-    if (
-        start.replace(b"\0", b"")
-        .lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-        .startswith((b"{", b"data:"))
-    ):
-        return _response(path, file, prompt)
-    if path.name.startswith("llamacpp-"):
+    start = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    is_text = path.suffix.lower() in TEXT_ENDINGS
+    if start.startswith(RESPONSE_STARTS):
+        try:
+            return _response(path, file, prompt)
+        except NotAResponse:
+            if not is_text:  # A model may write JSON too.
+                raise
+    if path.name.startswith("llamacpp-") and (not is_text or start.startswith(b"0: ")):
         raise QdiffError(f"{path} needs llama-debug's -tokens.bin beside it. Copy that too.")
+    if is_text:
+        if file is None or prompt is None:
+            raise QdiffError(f"{path} is a text, and not a run file. Give its prompt with -p.")
+        tokenizer = Tokenizer(file)
+        meant = IntendedPrompt.of(prompt, file, tokenizer)
+        return printed_run(read_text(path), str(path), meant, tokenizer)
     raise QdiffError(
         f"{path} is not a run file. Give safetensors or .npz with tokens and logits, the output of "
-        "llama-results or llama-debug, or a server's response."
+        "llama-results or llama-debug, a server's response, or a text in a .txt file."
     )
 
 
@@ -90,8 +102,9 @@ def _response(
     try:
         chunks = parse_chunks(read_text(path))
     except (ValueError, RecursionError):
-        raise QdiffError(f"{path} is not whole JSON. Save the response as it came.") from None
+        raise NotAResponse(f"{path} is not whole JSON. Save the response as it came.") from None
     try:
-        return replace(ResponseReader(file).run(read_reply(chunks), prompt), engine="a server")
+        reply = read_reply(chunks)
+        return replace(ResponseReader(file).run(reply, prompt), engine=reply.server or "a server")
     except QdiffError as error:
-        raise QdiffError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None

@@ -1,11 +1,25 @@
 """What a server's response says, whichever API it came through."""
 
+import datetime
 import json
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qdiff.errors import QdiffError
+
+Json = dict[str, Any]
+
+# What lies between the values of a stream: the framing of server-sent events.
+_FRAMING = re.compile(r"(?:\s+|data:|\[DONE\]|(?:event|id|retry|):[^\n]*)*+")
+_HEADERS = re.compile(r"(?:HTTP/[^\n]*\n(?:[^\n]+\n)*+\n)*+")  # From `curl -i`.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+CUT_OFF = ("length", "limit", "max_tokens")
+
+
+class NotAResponse(QdiffError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -20,22 +34,34 @@ class Reply:
     """A response, or the chunks of a streamed one, joined."""
 
     text: str = ""
+    reasoning: str = ""
+    calls: list[Json] = field(default_factory=list)  # Each has a name, and arguments as JSON text.
     # For each token: the one that was chosen, then the best few.
     steps: list[list[TokenLogprob]] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)
+    output_count: int | None = None
+    cut_off: bool = False  # It ended at its limit of tokens, and not with an end token.
+    context_full: bool = False
+    choices: int = 1
     prompt_text: str | None = None
     prompt_ids: list[int] | None = None
     prompt_count: int | None = None
     context: list[int] | None = None  # Ollama's ids for the prompt and the text together.
+    created: datetime.datetime | None = None
+    server: str | None = None  # Where its spelling shows which it was.
 
 
 def parse_chunks(text: str) -> list[Any]:
-    """One JSON value, or a stream of them: a line each, or as server-sent events."""
-    try:
-        return [json.loads(text)]
-    except ValueError:
-        lines = (line.removeprefix("data:").strip() for line in text.split("\n"))
-        return [json.loads(line) for line in lines if line and line != "[DONE]" and line[0] != ":"]
+    """One JSON value, or a stream of them: in a list, end to end, or as server-sent events."""
+    chunks, decoder, at = list[Any](), json.JSONDecoder(), _end(_HEADERS, text, 0)
+    while (at := _end(_FRAMING, text, at)) < len(text):
+        value, at = decoder.raw_decode(text, at)
+        chunks += value if isinstance(value, list) else [value]
+    return chunks
+
+
+def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return found.end() if (found := pattern.match(text, start)) else start
 
 
 def error_message(chunk: Any) -> str | None:
@@ -53,39 +79,124 @@ def read_reply(chunks: Sequence[Any]) -> Reply:
         for chunk in chunks:
             if message := error_message(chunk):
                 raise QdiffError(f"the response is an error: {message:.200}. Ask the server again.")
+            if "messages" in chunk:
+                raise QdiffError("this is the request. Give it with --messages, and its response.")
             _add(reply, chunk)
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError, OverflowError):
-        raise QdiffError(
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError, OSError):
+        raise NotAResponse(
             "the response is not in the form of llama-server, Ollama or the OpenAI API. "
             "Save it as the server sent it."
         ) from None
     return reply
 
 
-def _add(reply: Reply, chunk: dict[str, Any]) -> None:
-    choice = (chunk["choices"] or [{"text": ""}])[0] if "choices" in chunk else chunk
-    if choice.get("index") and choice is not chunk:
-        return  # Another of several streamed choices.
-    message = choice.get("message", choice.get("delta"))
-    if message is None:
-        reply.text += choice[
-            next((key for key in ("text", "response") if key in choice), "content")
-        ]
-    else:
-        reply.text += message.get("content") or ""
-    reply.steps += _steps(choice.get("logprobs") or choice.get("completion_probabilities") or [])
-    reply.generated += map(int, choice.get("tokens") or choice.get("token_ids") or ())
+def _add(reply: Reply, chunk: Json) -> None:
+    match chunk:
+        case {"type": "response.completed" | "response.incomplete", "response": whole}:
+            _add(reply, whole)
+        case {"type": "chat.end", "result": whole} | {"type": "message_start", "message": whole}:
+            _add(reply, whole)
+        case {"output": [*items]} | {"type": "message", "content": [*items]}:
+            _add_items(reply, items)
+        case {"type": "content_block_start", "content_block": item}:
+            _add_items(reply, [item])
+        case {"type": "content_block_delta", "delta": item}:
+            _add_items(reply, [item])
+        case {"type": "message_delta", "delta": delta}:
+            _add_facts(reply, delta)
+        case {"type": str()} if "choices" not in chunk:
+            return  # An event that its stream's last one repeats.
+        case {"choices": [*choices]}:
+            for choice in choices:
+                reply.choices = max(reply.choices, 1 + int(choice.get("index") or 0))
+                if not choice.get("index"):
+                    _add_choice(reply, choice)
+                    _add_facts(reply, choice)
+        case _:
+            _add_choice(reply, chunk)
+    _add_facts(reply, chunk)
 
-    if isinstance(chunk.get("prompt"), str):
-        reply.prompt_text = chunk["prompt"]
-    if ids := choice.get("prompt_token_ids") or chunk.get("prompt_token_ids"):
+
+def _add_choice(reply: Reply, choice: Json) -> None:
+    message = choice.get("message", choice.get("delta"))
+    if message is None:  # A completion.
+        key = next((key for key in ("text", "response") if key in choice), "content")
+        message = choice | {"content": choice[key]}
+    if isinstance(content := message.get("content") or "", list):
+        _add_items(reply, content)
+    else:
+        reply.text += content
+    reply.reasoning += next(filter(None, map(message.get, REASONING_KEYS)), "")
+    for call in message.get("tool_calls") or ():
+        _add_call(reply, call["function"].get("name"), call["function"].get("arguments"))
+    reply.steps += _steps(choice.get("logprobs") or choice.get("completion_probabilities") or [])
+    if "prompt_progress" not in choice:  # llama-server puts a placeholder among those tokens.
+        reply.generated += map(int, choice.get("tokens") or choice.get("token_ids") or ())
+
+
+def _add_items(reply: Reply, items: Sequence[Json], is_reasoning: bool = False) -> None:
+    """The typed parts of OpenAI's Responses, Anthropic's Messages and LM Studio's own API."""
+    for item in items:
+        kind = item["type"]
+        thinks = is_reasoning or kind.startswith(("reasoning", "thinking"))
+        said = next(filter(None, map(item.get, ("text", "thinking", "content"))), "")
+        if kind.endswith(("_call", "tool_use", "json_delta")):
+            parts = map(item.get, ("arguments", "input", "partial_json"))
+            _add_call(reply, item.get("name") or item.get("tool"), next(filter(None, parts), ""))
+        elif isinstance(said, list):
+            _add_items(reply, said, thinks)
+        elif thinks:
+            reply.reasoning += said
+        else:
+            reply.text += said
+        reply.steps += _steps(item.get("logprobs") or [])
+
+
+def _add_call(reply: Reply, name: str | None, arguments: Any) -> None:
+    if name:  # In a stream, only a call's first part has its name.
+        reply.calls.append({"name": name, "arguments": ""})
+    is_text = isinstance(arguments, str | None)
+    reply.calls[-1]["arguments"] += (arguments or "") if is_text else json.dumps(arguments)
+
+
+def _add_facts(reply: Reply, part: Json) -> None:
+    facts = (
+        (part.get("timings") or {}) | (part.get("stats") or {}) | (part.get("usage") or {}) | part
+    )
+
+    def first(*keys: str) -> Any:
+        return next(filter(None, map(facts.get, keys)), None)
+
+    if isinstance(text := first("prompt", "prompt_text"), str):
+        reply.prompt_text = text
+    if ids := first("prompt_token_ids"):
         reply.prompt_ids = list(map(int, ids))
-    if chunk.get("context"):
-        reply.context = list(map(int, chunk["context"]))
-    usage = chunk.get("usage") or {}
-    count = usage.get("prompt_tokens") or chunk.get("prompt_eval_count")
-    if count := count or chunk.get("tokens_evaluated"):
-        reply.prompt_count = int(count)
+    if ids := first("context"):
+        reply.context = list(map(int, ids))
+    if count := first("prompt_tokens", "prompt_eval_count", "tokens_evaluated", "input_tokens"):
+        reply.prompt_count = int(count) + int(first("cache_read_input_tokens") or 0)
+    counts = "completion_tokens", "eval_count", "tokens_predicted", "predicted_n", "output_tokens"
+    if count := first(*counts, "total_output_tokens"):
+        reply.output_count = int(count)
+    reply.cut_off |= first("finish_reason", "done_reason", "stop_type", "stop_reason") in CUT_OFF
+    reply.context_full |= facts.get("truncated") is True
+    if when := first("created", "created_at"):
+        reply.created = reply.created or _time(when)
+    if "done" in facts or first("system_fingerprint") == "fp_ollama":
+        reply.server = "Ollama"
+    elif "avg_tok_per_sec" in facts or first("system_fingerprint") == "local":
+        reply.server = "mistral.rs"
+    elif "timings" in facts or "tokens_evaluated" in facts:
+        reply.server = "llama-server"
+    elif "stats" in facts:
+        reply.server = "LM Studio"
+
+
+def _time(when: str | float) -> datetime.datetime:
+    if isinstance(when, str):
+        return datetime.datetime.fromisoformat(when)
+    # mistral.rs counts milliseconds in a stream.
+    return datetime.datetime.fromtimestamp(when / 1000 if when > 1e11 else when).astimezone()
 
 
 def _steps(logprobs: Any) -> Iterator[list[TokenLogprob]]:
@@ -96,11 +207,24 @@ def _steps(logprobs: Any) -> Iterator[list[TokenLogprob]]:
             pairs = [(token, logprob), *(top or {}).items()]
             yield [_token_logprob({"token": token, "logprob": logprob}) for token, logprob in pairs]
         return
-    for step in (logprobs.get("content") or []) if isinstance(logprobs, dict) else logprobs:
-        yield [_token_logprob(entry) for entry in (step, *(step.get("top_logprobs") or ()))]
+    if isinstance(logprobs, dict):  # mistral.rs streams a step with no list around it.
+        logprobs = [logprobs] if "token" in logprobs else logprobs.get("content") or []
+    for step in logprobs:
+        chosen = _token_logprob(step)
+        top = [_top_logprob(entry) for entry in step.get("top_logprobs") or ()]
+        # mistral.rs gives ids only for the best few, and its pieces may lack their first space.
+        same = [one for one in top if (one.piece, one.logprob) == (chosen.piece, chosen.logprob)]
+        yield [same[0] if same and chosen.id is None else chosen, *top]
 
 
-def _token_logprob(entry: dict[str, Any]) -> TokenLogprob:
+def _top_logprob(entry: Json) -> TokenLogprob:
+    if isinstance(entry["token"], int):  # mistral.rs: the id is `token`, and the text is `bytes`.
+        spelled = {"token": entry.get("bytes") or "", "logprob": entry["logprob"]}
+        return replace(_token_logprob(spelled), id=entry["token"])
+    return _token_logprob(entry)
+
+
+def _token_logprob(entry: Json) -> TokenLogprob:
     token, id_, logprob = entry["token"], entry.get("id"), entry.get("logprob")
     if token.startswith("token_id:"):  # vLLM, when asked for ids.
         id_, token = token.removeprefix("token_id:"), ""

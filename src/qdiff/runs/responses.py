@@ -1,5 +1,6 @@
 """From a server's response to a run. Most servers give pieces of text where ids are needed."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
+from qdiff.runs.excerpts import nearest
 from qdiff.runs.replies import Reply, TokenLogprob
-from qdiff.runs.run import Run
+from qdiff.runs.run import LOGPROB_SLACK, Run
+from qdiff.runs.server_prompts import prompts_read
+from qdiff.runs.texts import written_text
 from qdiff.text.intended import IntendedPrompt
-from qdiff.text.prompt import Prompt, build_prompt
-from qdiff.text.readings import other_readings
+from qdiff.text.prompt import Prompt, build_prompt, chat_template
 from qdiff.text.tokenizer import Tokenizer
 
 LOST = "\ufffd".encode()  # What JSON leaves of a token that is part of a character.
@@ -26,58 +29,67 @@ class ResponseReader:
         return build_prompt(self.file, self.tokenizer, text=text, raw=True)
 
     def run(self, reply: Reply, prompt: str | Prompt | IntendedPrompt | None) -> Run:
-        prompt_ids, prompt_text = self._prompt(reply, prompt)
+        meant = None if prompt is None else IntendedPrompt.of(prompt, self.file, self.tokenizer)
+        reads = prompts_read(reply, meant, self.file, self.tokenizer)
+        remarks = list(self._trim(reply, len(reads[0].ids)))
         generated, rows = self._continuation(reply)
-        if not generated and not reply.text:
+        if generated and (reply.reasoning or reply.calls):
+            text = self.tokenizer.decode(generated, special=False)
+        elif generated:
+            text = reply.text
+        else:
+            template = (meant and meant.template) or chat_template(self.file)
+            read = self.tokenizer.decode(reads[0].ids)
+            text, remark = written_text(reply, read, template, self.tokenizer)
+            remarks += filter(None, [remark])
+        if not generated and not text:
             raise QdiffError("the response has no tokens. Give a prompt that the model answers.")
+
         width = max(map(len, rows.values()), default=0)
         ids, logprobs = np.full((len(rows), width), -1), np.full((len(rows), width), -np.inf)
         for index, row in enumerate(rows.values()):
             best = sorted(row, key=row.__getitem__, reverse=True)
             ids[index, : len(row)], logprobs[index, : len(row)] = best, [row[i] for i in best]
-        return Run(
-            np.array([*prompt_ids, *generated[:-1]]),
-            top_ids=ids if rows else None,
-            top_logprobs=logprobs.astype(np.float32) if rows else None,
-            positions=np.array(list(rows)) + len(prompt_ids) - 1 if rows else None,
-            prompt_length=len(prompt_ids),
-            next_token=generated[-1] if generated else None,
-            prompt_text=prompt_text,
-            text=reply.text,
-        )
+        runs = [
+            Run(
+                np.array([*read.ids, *generated[:-1]]),
+                top_ids=ids if rows else None,
+                top_logprobs=logprobs.astype(np.float32) if rows else None,
+                positions=np.array(list(rows)) + len(read.ids) - 1 if rows else None,
+                prompt_length=len(read.ids),
+                next_token=generated[-1] if generated else None,
+                prompt_text=read.text,
+                text=text,
+                remarks=(*read.remarks, *remarks),
+                truncation=read.truncation,
+            )
+            for read in reads
+        ]
+        return nearest(runs, self.file)
 
-    def _prompt(
-        self, reply: Reply, prompt: str | Prompt | IntendedPrompt | None
-    ) -> tuple[list[int], str | None]:
-        """The ids that the server read, and their text if that is known."""
-        if reply.prompt_ids:
-            return reply.prompt_ids, reply.prompt_text
-        if reply.context and (told := self.tokenizer.decode(reply.context)).endswith(reply.text):
-            reply.prompt_text = self._unspaced(told.removesuffix(reply.text), reply.context)
-        if reply.prompt_text:
-            prompt = self.whole_prompt(reply.prompt_text)
-        if prompt is None:
-            raise QdiffError("the response does not say what the prompt was. Give it with -p.")
-        meant = IntendedPrompt.of(prompt, self.file, self.tokenizer)
-        if reply.prompt_count in (None, len(meant.prompt.ids)):
-            return list(meant.prompt.ids), meant.prompt.text or None
-        for remark, ids in other_readings(self.file, self.tokenizer, meant):
-            if len(ids) == reply.prompt_count:
-                return ids, meant.prompt.text if remark.is_bug else None
-        raise QdiffError(
-            f"the server read {reply.prompt_count} tokens, and the prompt has "
-            f"{len(meant.prompt.ids)}: its template, tokenizer or context differs. "
-            "Give the very text that it read, with --raw."
-        )
-
-    def _unspaced(self, text: str, ids: list[int]) -> str:
-        """Without the spaces that SentencePiece adds at the start and after special tokens."""
-        if self.tokenizer.decode(self.tokenizer.encode("a")) == "a":
-            return text
-        for token in set(ids):
-            if not self.tokenizer.token_bytes(token, special=False):
-                text = text.replace(self.tokenizer.piece(token) + " ", self.tokenizer.piece(token))
-        return text.removeprefix(" ")
+    def _trim(self, reply: Reply, prompt_length: int) -> Iterator[str]:
+        """Take out the steps that would mislead, and say what is left out or in doubt."""
+        steps = reply.steps
+        if len(steps) > prompt_length and steps[0][0].logprob is None and steps[1][0].logprob:
+            echo = b"".join(step[0].piece for step in steps[:prompt_length])  # `"echo": true`.
+            reply.text = reply.text.removeprefix(echo.decode(errors="replace"))
+            del steps[:prompt_length]
+        if steps and (reply.reasoning or reply.calls) and not reply.generated:
+            # Servers send a token's step with its text, so a marker that they drop may have none.
+            has_end = reply.cut_off or self._id(steps[-1][0]) in self.tokenizer.stop_ids
+            if reply.output_count not in (len(steps), len(steps) + (not has_end)):
+                steps.clear()
+                yield "The log-probabilities are left out, since some tokens may have none."
+        if reply.server == "mistral.rs" and any(_mass(step) > 1 + LOGPROB_SLACK for step in steps):
+            reply.steps = [step[:1] for step in steps]
+            yield (
+                "The log-probabilities are left out: before July 2026, mistral.rs wrote logarithms "
+                "to base 10 in their place. Upgrade it."
+            )
+        if reply.choices > 1:
+            yield f"Of the response's {reply.choices} choices, only the first is read."
+        if reply.context_full:
+            yield "The server's context was full, so it may have dropped tokens. Raise its -c."
 
     def _continuation(self, reply: Reply) -> tuple[list[int], dict[int, dict[int, float]]]:
         """The chosen ids, and the log-probabilities by id at each step that has some."""
@@ -122,3 +134,7 @@ class ResponseReader:
 
 def _is_whole(piece: bytes) -> bool:
     return piece.decode(errors="ignore").encode() == piece
+
+
+def _mass(step: list[TokenLogprob]) -> float:
+    return sum(math.exp(min(one.logprob, 1)) for one in step[1:] if one.logprob is not None)

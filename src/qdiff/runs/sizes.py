@@ -2,12 +2,14 @@
 
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
+from qdiff.families.forward import ForwardPass
 from qdiff.files.model_file import ModelFile
+from qdiff.numerics.setup import Setup
 
 
 def why_not_runnable(file: ModelFile) -> str | None:
     try:
-        read_architecture(file)
+        ForwardPass(file, read_architecture(file), Setup.parse("f32"), 1, 1).build()
     except QdiffError as error:
         return str(error)
     return None

@@ -29,7 +29,10 @@ class IntendedPrompt:
     def build(cls, file: ModelFile, tokenizer: Tokenizer, **parts: Any) -> "IntendedPrompt":
         """From the arguments of `build_prompt`."""
         recipe = partial(build_prompt, file, tokenizer, **parts)
-        return cls(recipe(), parts.get("text"), recipe)
+        prompt, message = recipe(), parts.get("text")
+        if message is None and len(parts.get("messages") or []) == 1 and not parts.get("tools"):
+            message = parts["messages"][0].get("content")
+        return cls(prompt, message, recipe)
 
     @classmethod
     def of(
@@ -48,6 +51,19 @@ class IntendedPrompt:
         assert self.recipe is not None
         recipe = partial(self.recipe, **changes)
         return replace(self, prompt=recipe(), recipe=recipe)
+
+    @property
+    def template(self) -> str | None:
+        """The one that was given in place of the file's."""
+        return self.recipe.keywords.get("template") if self.recipe else None
+
+    @property
+    def words(self) -> list[str]:
+        """The texts of its messages, which every template keeps."""
+        parts = self.recipe.keywords if self.recipe else {}
+        earlier = [turn.get("content") for turn in parts.get("messages") or ()]
+        texts = [parts.get("system"), *earlier, parts.get("text")]
+        return [text for text in texts if text and isinstance(text, str)]
 
     @property
     def needs_date(self) -> bool:

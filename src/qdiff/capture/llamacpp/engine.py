@@ -18,6 +18,7 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.capture.llamacpp.flags import read_flags, split_flags
 from qdiff.capture.llamacpp.library import find_library
+from qdiff.capture.llamacpp.pasted import sort_flags
 from qdiff.capture.local import LocalEngine
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
@@ -42,7 +43,8 @@ class LlamaCpp(LocalEngine):
         *,
         build: str | os.PathLike[str] | None = None,
     ) -> None:
-        words = split_flags(flags)
+        pasted = sort_flags(split_flags(flags))
+        words, self.notes = pasted.kept, pasted.notes
         # llama.cpp's programs, unlike its library, keep only the window of a sliding layer.
         settings = {"swa_full": False} | read_flags(words)
         if settings.get("n_threads", 0) < 1:
@@ -78,7 +80,7 @@ class LlamaCpp(LocalEngine):
 
     def _begin(self, capacity: int, taps: bool) -> None:
         # LongRoPE's factors depend on the context's size. This one gets those that qdiff takes.
-        capacity = max(capacity, self._architecture.long_rope_from)
+        capacity = max(capacity, self._architecture.long_rope_from if self._architecture else 0)
         self._batch, self._microbatch = self._ask("begin", self.context or capacity, taps)["sizes"]
 
     def _split(self, count: int) -> list[int]:

@@ -3,6 +3,7 @@
 Its own parser is C++ with no stable interface, so the flags are read here.
 """
 
+import re
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,11 @@ from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+SWITCHED = {
+    **dict.fromkeys(("on", "enabled", "true", "1"), 1),
+    **dict.fromkeys(("off", "disabled", "false", "0"), 0),
+    **dict.fromkeys(("auto", "-1"), -1),
+}
 OVERRIDE_TYPES: dict[str, Callable[[str], object]] = {
     "int": int,
     "float": float,
@@ -69,7 +75,7 @@ VALUES: dict[str, tuple[str, Callable[[str], object]]] = {
     "-ub --ubatch-size": ("n_ubatch", _from(1)),
     "-fa --flash-attn": (
         "flash_attn_type",
-        _one_of({"on": 1, "off": 0, "auto": -1, "1": 1, "0": 0}),
+        _one_of(SWITCHED),
     ),
     "-ctk --cache-type-k": ("type_k", _cache_type),
     "-ctv --cache-type-v": ("type_v", _cache_type),
@@ -95,8 +101,8 @@ SWITCHES = {
     "--no-op-offload": ("op_offload", False),
     "--swa-full": ("swa_full", True),
     "-kvu --kv-unified": ("kv_unified", True),
+    "-no-kvu --no-kv-unified": ("kv_unified", False),
 }
-WITHOUT_EFFECT = ("--mmap", "--no-mmap", "--mlock", "--no-warmup", "--no-perf", "--jinja")
 
 
 class _Parser(ArgumentParser):
@@ -106,7 +112,9 @@ class _Parser(ArgumentParser):
 
 def split_flags(flags: str | Sequence[object]) -> list[str]:
     try:
-        return shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
+        if isinstance(flags, str):
+            return shlex.split(re.sub(r"[\\^`]\r?\n", " ", flags))
+        return list(map(str, flags))
     except ValueError as error:
         raise QdiffError(f"cannot split llama.cpp's flags: {error}. Give a list.") from None
 
@@ -119,15 +127,15 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
     for names, (field, value) in SWITCHES.items():
         parser.add_argument(*names.split(), dest=field, action="store_const", const=value)
     parser.add_argument("--override-kv", dest="kv_overrides", type=_overrides, action="extend")
-    parser.add_argument(*WITHOUT_EFFECT, action="store_const", const=None)
 
     # Checked first, since argparse would read an unknown -ts as -t with the value "s".
-    known = [*" ".join([*VALUES, *SWITCHES]).split(), "--override-kv", *WITHOUT_EFFECT]
+    known = [*" ".join([*VALUES, *SWITCHES]).split(), "--override-kv"]
     for word in words:
         if word.startswith("-") and word.lstrip("-")[:1].isalpha() and word not in known:
             firsts = " ".join(names.split()[0] for names in (*VALUES, *SWITCHES, "--override-kv"))
             raise QdiffError(
-                f"qdiff cannot pass {word} to llama.cpp. Start llama-server with it and use "
+                f"qdiff cannot pass {word} to llama.cpp, and it may change the logits. "
+                "Start llama-server with it and use "
                 f"`qdiff capture server`, or keep to these: {firsts}."
             )
     return {name: x for name, x in vars(parser.parse_args(words)).items() if x is not None}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qdiff.arrays import first_difference
-from qdiff.comparison.results import Comparison, Pair, Side
+from qdiff.comparison.results import Candidate, Comparison, Pair, Side
 from qdiff.files.model_file import ModelFile
 from qdiff.reports.html import diagnosis, findings
 from qdiff.reports.html.page import Content, facts, page, section, table, tag
@@ -25,7 +25,7 @@ def comparison_page(comparison: Comparison, file: ModelFile) -> str:
     for side in comparison.runs:
         origin = diagnosis.engine_name(side.run), side.run.machine
         about.append((side.name, "; ".join(filter(None, origin))))
-    prompt = comparison.prompt.ids
+    prompt, presets = comparison.prompt.ids, list(words.presets(comparison.runs))
     return page(
         "qdiff compare",
         findings.verdict(comparison.diagnosis),
@@ -37,6 +37,7 @@ def comparison_page(comparison: Comparison, file: ModelFile) -> str:
                 focus if focus.fork else next((p for p in comparison.pairs if p.fork), focus)
             ),
         ),
+        section("Presets", facts(presets), note=words.ONLY_EMULATED) if presets else None,
         _margins(*sides, focus.fork, tokenizer),
         _distances(comparison),
         _cures(comparison) if comparison.cures else None,
@@ -68,10 +69,16 @@ def _candidates(pair: Pair) -> Content:
     if not pair.candidates:
         return None
     rows = [
-        (name, tag("code", quoted(own.piece)), "-" if own.margin is None else f"{own.margin:.3f}")
+        (name, tag("code", quoted(own.piece)), _lead(own))
         for name, own in zip((pair.a, pair.b), pair.candidates, strict=True)
     ]
     return table((f"Fork at token {pair.fork}", "chose", "lead over the other's choice"), rows, 2)
+
+
+def _lead(own: Candidate) -> str:
+    return (
+        "-" if own.margin is None else f"{own.margin:.3f}{'' if own.own_logits else ' under f32'}"
+    )
 
 
 def _margins(a: Side, b: Side, fork: int | None, tokenizer: Tokenizer) -> Content:

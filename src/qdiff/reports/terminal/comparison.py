@@ -18,6 +18,10 @@ ADVICE = (
     "Change both sides as below. Where you cannot, test logits within a tolerance (qdiff.testing), "
     "never text for equality, and judge quality against the unquantized model (qdiff quality)."
 )
+ONLY_EMULATED = (
+    "Presets are emulations. They have an engine's roundings and not its order of sums, so at a "
+    "near tie the real engine may take either token."
+)
 
 
 def report(comparison: Comparison) -> Iterator[RenderableType]:
@@ -29,7 +33,10 @@ def report(comparison: Comparison) -> Iterator[RenderableType]:
     if forks:
         shown = comparison.focus if comparison.focus.fork else forks[0]
         yield section(f"Fork at token {shown.fork}", candidates(shown))
-    yield _differences(comparison)
+    if found := list(presets(runs)):
+        yield section("Presets", layout.facts(found), styled(ONLY_EMULATED, QUIET))
+    if any(len(side.shared.row_positions) or side.run.step_hashes for side in runs):
+        yield _differences(comparison)
     yield _verdict(comparison)
     if comparison.cures:
         yield section("Cures", ADVICE, "", cures(comparison), *_legend(comparison.cures))
@@ -64,6 +71,13 @@ def texts(runs: Sequence[Side]) -> RenderableType:
     return Group(*blocks)
 
 
+def presets(runs: Sequence[Side]) -> Iterator[tuple[str, str]]:
+    for side in runs:
+        if side.presets is not None:
+            given = f"is the text of {listed(side.presets)}"
+            yield side.name, given if side.presets else "is the text of no preset"
+
+
 def candidates(pair: Pair) -> RenderableType:
     rows = []
     for name, own, other in zip(
@@ -72,7 +86,8 @@ def candidates(pair: Pair) -> RenderableType:
         line = f"chose {quoted(own.piece)}"
         if own.margin is not None:
             where = "above" if own.margin >= 0 else "below"
-            line += f", {abs(own.margin):.3f} {where} {quoted(other.piece)} in its logits"
+            whose = "in its logits" if own.own_logits else "under f32"
+            line += f", {abs(own.margin):.3f} {where} {quoted(other.piece)} {whose}"
         rows.append((name, line))
     return layout.facts(rows)
 
@@ -155,8 +170,6 @@ def milliseconds(cost: Cost) -> str:
 def _legend(tried: Sequence[Cure]) -> Iterator[Text]:
     for cure in tried:
         line = f"{CURES[cure.name]}: {cure.pair.a} vs {cure.pair.b}"
-        if cure.name == "dequantize" and cure.pair.a.startswith("candle-"):
-            line += ". In candle, set CANDLE_DEQUANTIZE_ALL=1"
         if cure.name == "exact" and cure.pair.identical:
             yield styled(f"{line}, every bit the same.", GOOD)
         else:
