@@ -105,6 +105,11 @@ class ByteLevel(_Words):
         super().__init__(ids)
         self._rule, self._rank = rule, _ranked(merges)
 
+    def under(self, rule: Pretokenizer) -> "ByteLevel":
+        other = ByteLevel(self._ids, (), rule)
+        other._rank = self._rank
+        return other
+
     def encode(self, text: str) -> Iterable[int]:
         return self._each(self._rule.split(text))
 

@@ -4,7 +4,7 @@ The patterns are the models' published ones. Where llama.cpp approximates one, s
 the ids must be those that it feeds a model.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,9 @@ class Pretokenizer:
     patterns: tuple[str, ...]  # Each cuts the last one's words at both ends of every match.
     whole_words: bool = False  # A word in the vocabulary is one token, whatever the merges say.
     adds_bos: bool = False  # unless the file says
+    # What the publisher's own tokenizer does, and llama.cpp does not:
+    composes: bool = False  # It puts text into Unicode's NFC.
+    published: tuple[str, ...] = ()  # the patterns that llama.cpp approximates
 
     def split(self, text: str) -> list[str]:
         import regex
@@ -35,11 +38,15 @@ def _gpt4(digits: str, signs: str = r"[^\s\p{L}\p{N}]+[\r\n]*", letter: str = r"
     return rf"{_CONTRACTION}|{_LEAD}{letter}+|\p{{N}}{digits}| ?{signs}|{_SPACES}"
 
 
-def _by_case(digits: str, ending: str = "") -> str:
+def _by_case(digits: str, ending: str = "") -> Pretokenizer:
+    def pattern(upper: str, lower: str) -> str:
+        words = rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+        return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
     # llama.cpp knows the case of ASCII letters only, and takes no combining mark for a letter.
-    upper, lower = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
-    words = rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
-    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    caseless = r"\p{Lm}\p{Lo}\p{M}"
+    published = pattern(rf"[\p{{Lu}}\p{{Lt}}{caseless}]", rf"[\p{{Ll}}{caseless}]")
+    return Pretokenizer((pattern(r"[^\P{L}a-z]", r"[^\P{L}A-Z]"),), published=(published,))
 
 
 # DeepSeek lists the letters that have case, and leaves these out.
@@ -55,14 +62,15 @@ _DECLARED = {
     ),
     "smaug-bpe dbrx chatglm-bpe": Pretokenizer((_gpt4("{1,3}"),)),
     "glm4 glm5": Pretokenizer((_gpt4("{1,3}"),), whole_words=True),
-    "qwen2 deepseek-r1-qwen megrez stablelm2 kormo f2llmv2 hunyuan solar-open grok-2": Pretokenizer(
-        (_gpt4(""),)
+    "qwen2 deepseek-r1-qwen": Pretokenizer((_gpt4(""),), composes=True),
+    "megrez stablelm2 kormo f2llmv2 hunyuan solar-open grok-2": Pretokenizer((_gpt4(""),)),
+    "qwen35": Pretokenizer(
+        (_gpt4("", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),), composes=True
     ),
-    "qwen35": Pretokenizer((_gpt4("", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),)),
     "seed-coder": Pretokenizer((_gpt4("", signs=r"[^\s\p{L}\p{N}]+"),)),
     "minicpm5": Pretokenizer((r"\p{N}{1,3}", _gpt4("+")), whole_words=True),
-    "tekken": Pretokenizer((_by_case(""),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": Pretokenizer((_by_case("{1,3}", f"(?:{_CONTRACTION})?"),)),
+    "tekken": replace(_by_case(""), whole_words=True, adds_bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2": _by_case("{1,3}", f"(?:{_CONTRACTION})?"),
     "gpt-2 phi-2 mpt olmo trillion a.x-4.0 mellum": Pretokenizer((_GPT2,)),
     "granite-docling exaone4 gigachat jais": Pretokenizer((_GPT2,)),
     "smollm starcoder refact command-r exaone minerva-7b codeshell": Pretokenizer(

@@ -1,6 +1,7 @@
 """A file's own tokenizer, which gives the ids that llama.cpp gives."""
 
 import codecs
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -38,8 +39,8 @@ class Tokenizer:
     """Any number of threads may use one. Any file has one, but not every one `can_encode`."""
 
     def __init__(self, file: ModelFile) -> None:
-        self._file = file
-        self._vocabulary = vocabulary = Vocabulary(file)
+        self.file = file
+        self.vocabulary = vocabulary = Vocabulary(file)
         self._tokens = vocabulary.tokens
         self._byte_level = vocabulary.is_byte_level
         self.bos = vocabulary.special_id("bos", 1 if vocabulary.model == "llama" else None)
@@ -67,7 +68,7 @@ class Tokenizer:
         """The ids of `text`, with nothing added. `special=False` reads `<s>` as plain text."""
         found = self._specials_in(text)
         if not special:
-            found = [token for token in found if self._vocabulary.kinds[token] == Kind.USER_DEFINED]
+            found = [token for token in found if self.vocabulary.kinds[token] == Kind.USER_DEFINED]
         return self._encode(text, text, found)
 
     def encode_masked(self, text: str, masked: str) -> list[int]:
@@ -78,6 +79,13 @@ class Tokenizer:
         """Ids whose bytes are just those of `text`: no control token, and no space before it."""
         found = [token for token in self._specials_in(text) if token not in self.control_ids]
         return self._encode(text, text, found, prefix=False)
+
+    def under(self, rule: Pretokenizer) -> "Tokenizer":
+        """A byte-level tokenizer with another way to cut words."""
+        assert isinstance(self._encoder, ByteLevel)
+        other = copy.copy(self)
+        other._encoder = self._encoder.under(rule)
+        return other
 
     def controls_in(self, text: str) -> list[str]:
         """The control tokens that are spelled out in `text`."""
@@ -106,7 +114,7 @@ class Tokenizer:
         if not 0 <= token < len(self):
             raise QdiffError(f"there is no token {token}. Give ids from 0 to {len(self) - 1}.")
         text = self._tokens[token]
-        match self._vocabulary.kinds.item(token):  # NumPy's scalars are slow to compare.
+        match self.vocabulary.kinds.item(token):  # NumPy's scalars are slow to compare.
             case Kind.NORMAL if self._byte_level:
                 return spelled_bytes(text)
             # Ollama calls them normal.
@@ -123,17 +131,17 @@ class Tokenizer:
     @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end generation."""
-        return self._vocabulary.stop_ids
+        return self.vocabulary.stop_ids
 
     @property
     def control_ids(self) -> frozenset[int]:
         """The tokens that give a chat its structure, and are never part of a message's text."""
-        return self._vocabulary.control_ids
+        return self.vocabulary.control_ids
 
     @cached_property
     def suppressed_ids(self) -> frozenset[int]:
         """The tokens that the file forbids a sampler to choose."""
-        return self._vocabulary.listed_ids("suppress_tokens")
+        return self.vocabulary.listed_ids("suppress_tokens")
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -141,8 +149,8 @@ class Tokenizer:
         ids = {
             "bos_token": self.bos,
             "eos_token": self.eos,
-            "unk_token": self._vocabulary.special_id("unknown"),
-            "pad_token": self._vocabulary.special_id("padding"),
+            "unk_token": self.vocabulary.special_id("unknown"),
+            "pad_token": self.vocabulary.special_id("padding"),
         }
         return {name: self._tokens[token] for name, token in ids.items() if token is not None}
 
@@ -155,7 +163,7 @@ class Tokenizer:
             raise QdiffError(
                 f"the text is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
             ) from None
-        encoder, space = self._encoder, " " * (prefix and self._adds_space)
+        encoder, space = self._encoder, " " * (prefix and self.adds_space)
         ids: list[int] = []
         done = 0
         for start, end, token in sorted(self._places(text, masked, specials)):
@@ -184,24 +192,24 @@ class Tokenizer:
                 yield at, end, token
 
     @cached_property
-    def _adds_space(self) -> bool:
+    def adds_space(self) -> bool:
         # No Gemma starts a text with a space, but Ollama's files of it do not say so.
-        gemma = self._file.text("general.architecture", "").startswith("gemma")
-        return self._vocabulary.model == "llama" and self._file.flag(
+        gemma = self.vocabulary.architecture.startswith("gemma")
+        return self.vocabulary.model == "llama" and self.file.flag(
             KEY + "add_space_prefix", not gemma
         )
 
     @cached_property
     def _is_phi3(self) -> bool:
         """Its markers swallow the spaces after them, which no key of GGUF's can say."""
-        return bool(re.search("phi-?3", self._file.text("general.name", "").lower()))
+        return bool(re.search("phi-?3", self.file.text("general.name", "").lower()))
 
     @cached_property
     def _specials(self) -> dict[str, dict[int, str]]:
         """The tokens that are found in a text before it is cut into words, by how they start."""
         # Ollama's Gemma 3 lists a token for images that has no embedding.
-        embeddings = self._file.tensors.get(EMBEDDINGS)
-        kinds = self._vocabulary.kinds[: embeddings and embeddings.shape[0]]
+        embeddings = self.file.tensors.get(EMBEDDINGS)
+        kinds = self.vocabulary.kinds[: embeddings and embeddings.shape[0]]
         chosen = np.isin(kinds, [Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED])
         groups = defaultdict[str, dict[int, str]](dict)
         for token in np.flatnonzero(chosen).tolist():
@@ -217,7 +225,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> ByteLevel | SentencePiece | GemmaPieces:
-        file, vocabulary = self._file, self._vocabulary
+        file, vocabulary = self.file, self.vocabulary
         vocabulary.require_known()
         if self._byte_level:
             return ByteLevel(vocabulary.ids, file.strings(KEY + "merges"), self._pretokenizer())
@@ -226,15 +234,15 @@ class Tokenizer:
         return SentencePiece(vocabulary.ids, vocabulary.per_token("scores", 0).tolist())
 
     def _pretokenizer(self) -> Pretokenizer:
-        name = self._vocabulary.pre
+        name = self.vocabulary.pre
         if not name:
             raise QdiffError(
-                f"{self._file.path} names no pre-tokenizer, so its ids would be a guess. "
+                f"{self.file.path} names no pre-tokenizer, so its ids would be a guess. "
                 "Use a file converted since May 2024, or give the ids with --tokens."
             )
         if name not in PRETOKENIZERS:
             raise QdiffError(
-                f"{self._file.path} needs the pre-tokenizer {name!r:.60}, which qdiff lacks. "
+                f"{self.file.path} needs the pre-tokenizer {name!r:.60}, which qdiff lacks. "
                 "Give the ids with --tokens; llama-tokenize prints them."
             )
         return PRETOKENIZERS[name]

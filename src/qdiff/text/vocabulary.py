@@ -82,8 +82,10 @@ class Vocabulary:
 
     def __init__(self, file: ModelFile) -> None:
         self._file = file
+        self.architecture = file.text("general.architecture", "")
         self.model = file.text(KEY + "model", "none")
-        if self.model == "llama" and file.text(KEY + "pre", "") == "gemma4":  # Ollama's spelling
+        self.written_pre = file.text(KEY + "pre", "")
+        if self.model == "llama" and self.written_pre == "gemma4":  # Ollama's spelling
             self.model = "gemma4"
         self.is_listed = KEY + "tokens" in file.metadata
         self.tokens = file.strings(KEY + "tokens") if self.is_listed else _numbered(file)
@@ -95,13 +97,17 @@ class Vocabulary:
 
     @cached_property
     def pre(self) -> str:
-        """The pre-tokenizer's name."""
-        name = self._file.text(KEY + "pre", "")
+        """The pre-tokenizer's name, where the header's is known to be wrong too."""
+        name = self.written_pre
+        if name == "refact" and self.architecture in ("granite", "granitemoe"):
+            # The converter mistakes it. Granite's tokenizer.json does not set digits apart, which
+            # matters after two spaces or line ends, and the model prefers its own tokenizer's ids.
+            return "gpt-2"
         if name not in ("", "default"):
             return name
         if len(self.tokens) > _LLAMA3_EOT and self.tokens[_LLAMA3_EOT] == "<|eot_id|>":
             return "llama-bpe"
-        return _OLLAMAS_PRETOKENIZERS.get(self._file.text("general.architecture", ""), name)
+        return _OLLAMAS_PRETOKENIZERS.get(self.architecture, name)
 
     def require_known(self) -> None:
         """Refuses another kind of tokenizer, and a key that may ask for other ids."""
