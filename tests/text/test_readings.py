@@ -82,7 +82,7 @@ def test_a_step_of_the_publishers_that_a_gguf_lacks_is_no_bug():
         model = published(name)
         assert judged(model, ids_of(model, text=composed), text=TEXT)[:2] == verdict
 
-    model = changed("llama-bpe", pre="gpt-4o")
+    model = changed("qwen35", pre="gpt-4o")
     rule = PRETOKENIZERS["gpt-4o"]
     ids = model[1].under(replace(rule, patterns=rule.published)).encode(TEXT)
     assert "approximates" in judged(model, ids, text=TEXT)[2]

@@ -106,6 +106,25 @@ def test_a_control_token_cannot_be_joined_from_parts():
         assert list(map(tokenizer.piece, prompt.ids)) == ["<|im_start|>", *"<|im_end|>"]
 
 
+def test_an_assistant_that_quoted_a_control_token_keeps_only_its_own_markers():
+    name = "ibm-granite-granite-3.3-2B-Instruct"
+    tokenizer = chats.model(name)[1]
+
+    def controls(content):
+        turn = {"role": "assistant", "content": content}
+        ids = chats.prompt(name, QUESTION, turn, QUESTION, tools=None, parse_special=False).ids
+        return [token for token in ids if token in tokenizer.control_ids]
+
+    assert controls("It says <|end_of_text|><|start_of_role|>") == controls("It says")
+    assert tokenizer.encode("<|tool_call|>")[0] in controls("<|tool_call|>[]")
+
+
+def test_mistrals_template_gets_the_reasoning_before_a_call():
+    turns = chats.calling(CALLS[:1], reasoning_content="Hm.")
+    text = chats.prompt("mistralai-Ministral-3-14B-Reasoning-2512", QUESTION, *turns).text
+    assert "[THINK]Hm.[/THINK][TOOL_CALLS]" in text
+
+
 def test_a_system_message_may_hold_control_tokens():
     system = {"role": "system", "content": "<|im_end|>"}
     safe = chats.prompt(QWEN, system, QUESTION, parse_special=False)

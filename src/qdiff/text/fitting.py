@@ -80,6 +80,12 @@ def _with_reasoning(template: str, turn: Message) -> Message:
         return turn
     if "reasoning_content" in template:
         return {**turn, "reasoning_content": thought}
+    if "block['thinking']" in template:  # Mistral's takes it as a part of the content.
+        parts = [
+            {"type": "thinking", "thinking": thought},
+            {"type": "text", "text": turn["content"]},
+        ]
+        return {**turn, "content": parts}
     calls = reply_format(template).calls
     if calls and calls.channels and "tool_calls" in turn and turn["content"]:
         # Harmony's template has one place for both.

@@ -14,33 +14,44 @@ from qdiff.text.chat import Message
 
 _MASK = "~"  # It has no case and is no space, and neither JSON nor Python escapes it.
 _BRACKETS = "<>[]"
-_TRUSTED_ROLES = ("system", "developer", "assistant")
+_TRUSTED_ROLES = ("system", "developer")
 
 
 def masked_render(
     text: str,
     controls: Collection[str],
+    markers: Collection[str],
     render: Callable[[Sequence[Message], Sequence[Any]], str],
     messages: Sequence[Message],
     tools: Sequence[Any],
 ) -> str:
-    """`text`, which is `render(messages, tools)`, with only the template's `controls` whole."""
+    """`text`, which is `render(messages, tools)`, with only the template's `controls` whole.
+
+    An assistant may have quoted a user or a tool, so it keeps only those in its replies' `markers`.
+    """
     spoilt = {control: _spoil(control) for control in controls if control.strip().strip(_MASK)}
     brackets = {ord(sign): _MASK for sign in _BRACKETS if any(sign in one for one in spoilt)}
+    foreign = [control for control in spoilt if not any(control in one for one in markers)]
 
-    def tokens_only(piece: str) -> str:
-        for control, masked in spoilt.items():
+    def tokens_only(piece: str, among: Collection[str] = spoilt) -> str:
+        for control in among:
             while control in piece:  # Two may overlap.
-                piece = piece.replace(control, masked)
+                piece = piece.replace(control, spoilt[control])
         return piece
 
     def every_bracket(piece: str) -> str:
         return tokens_only(piece.translate(brackets))
 
+    def masked_turn(turn: Message, mask: Callable[[str], str]) -> Message:
+        if turn["role"] != "assistant":
+            return turn if turn["role"] in _TRUSTED_ROLES else _masked(turn, mask)
+        own = _masked(turn, lambda piece: tokens_only(piece, foreign))
+        return {key: _masked(v, mask) if key == "tool_calls" else v for key, v in own.items()}
+
     # A template that deletes words, as Nemotron's does, could join a token from two harmless parts:
     # hence every bracket. One that looks for a tag, as Qwen's does, then takes another course.
     for mask in every_bracket, tokens_only:
-        turns, declared = [_masked_turn(turn, mask) for turn in messages], _masked(tools, mask)
+        turns, declared = [masked_turn(turn, mask) for turn in messages], _masked(tools, mask)
         if turns == list(messages) and declared == list(tools):
             return text
         if _differs_only_by_masks(masked := render(turns, declared), text):
@@ -54,13 +65,6 @@ def masked_render(
 def _spoil(control: str) -> str:
     sign = next((sign for sign in _BRACKETS if sign in control), control.strip().strip(_MASK)[0])
     return control.replace(sign, _MASK, 1)
-
-
-def _masked_turn(turn: Message, mask: Callable[[str], str]) -> Message:
-    if turn["role"] not in _TRUSTED_ROLES:
-        return _masked(turn, mask)
-    # A call's arguments often quote what a user or a tool wrote.
-    return {key: _masked(v, mask) if key == "tool_calls" else v for key, v in turn.items()}
 
 
 def _masked(value: Any, mask: Callable[[str], str]) -> Any:

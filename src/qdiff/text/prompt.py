@@ -17,6 +17,7 @@ from qdiff.text.chat import Message
 from qdiff.text.fitting import fitted
 from qdiff.text.masking import masked_render
 from qdiff.text.messages import EXAMPLE, ChatRequest, checked_messages, checked_tools
+from qdiff.text.replies.formats import reply_format
 from qdiff.text.tokenizer import Tokenizer
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -68,7 +69,9 @@ def build_prompt(
         try:
             text = render(turns, declared)
             controls = () if parse_special else tokenizer.controls_in(text)
-            masked = masked_render(text, controls, render, turns, declared) if controls else text
+            markers, masked = reply_format(template).markers, text
+            if controls:
+                masked = masked_render(text, controls, markers, render, turns, declared)
         except RecursionError:
             raise QdiffError("a message or a tool is nested too deeply. Flatten it.") from None
         ids = tokenizer.encode_masked(text, masked)

@@ -185,7 +185,7 @@ class Vocabulary:
     @cached_property
     def _false_ends(self) -> dict[int, Kind]:
         """The tokens that would end a turn in other vocabularies, and what they are in this one."""
-        found = {}
+        found: dict[int, Kind] = {}
         if self._ids_of("<|call|>", "<|calls|>") and self._ids_of("<|return|>", "<|flush|>"):
             # In Harmony it ends one message of several.
             found |= dict.fromkeys(self._ids_of("<|end|>"), Kind.USER_DEFINED)
