@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python benchmarks/families.py seeded FOLDER [NAME ...]
     PYTHONPATH=tests python benchmarks/families.py published Q8_0.gguf CHECKPOINT
-    PYTHONPATH=tests python benchmarks/families.py verdicts Q8_0.gguf
+    PYTHONPATH=tests python benchmarks/families.py verdicts Q8_0.gguf [BUILD]
 
 `seeded` makes its tiny models in FOLDER, unless they are there. The others take a real model.
 """
@@ -16,6 +16,7 @@ from support import family_models, llama_cpp
 from support.texts import paragraphs
 
 import qdiff
+from qdiff.capture import LlamaCpp
 from qdiff.sources import open_model
 from qdiff.text.tokenizer import Tokenizer
 
@@ -70,10 +71,10 @@ def published(path, checkpoint):
         print(f"the mean KL of {setup} over {len(ids)} tokens is {kl:.2e}", flush=True)
 
 
-def verdicts(path):
+def verdicts(path, build=None):
     texts, tokenizer = paragraphs(), Tokenizer(open_model(path))
     counts, judge = Counter(), qdiff.Judge(path, threads=1)
-    with llama_cpp.engine(path, "-ub 16") as engine:
+    with LlamaCpp(path, "-t 1 -dev none -ub 16", build=build) as engine:
         for index, length in enumerate(LENGTHS):
             prompt = tokenizer.encode(" ".join(texts[20 + 4 * index :][:12]))[:length]
             diagnosis = judge.diagnose(engine.run(prompt, 4))

@@ -7,14 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.backends import TARGETS, backend_for, model_on
-from support.gaps import GAPS
 
 from qdiff import Sampling
 from qdiff import graph as ops
 from qdiff.backends.cases import graph_of
 from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
-from qdiff.errors import QdiffError
 from qdiff.families.family import FAMILIES
 from qdiff.files.tensor import Tensor
 from qdiff.sources import open_model
@@ -27,18 +25,6 @@ HOW = {"sampling": Sampling(temperature=1.3, top_k=100, seed=5), "ignore_eos": T
 @pytest.fixture(scope="module", params=TARGETS)
 def backend(request):
     return backend_for(request.param)
-
-
-def unless_a_gap(backend, make):
-    """What `make` returns. A back end may refuse only the operations that gaps.py lists."""
-    try:
-        return make()
-    except QdiffError as error:
-        device = type(backend).__name__.removesuffix("Backend").lower()
-        kinds = {name.partition("-")[0] for name in GAPS.get(device, ())}
-        if not any(f"no kernel for this {kind} " in str(error) for kind in kinds):
-            raise
-        return pytest.xfail(str(error))
 
 
 def with_tied_routers(file):
@@ -54,7 +40,7 @@ def with_tied_routers(file):
 def model_of(backend, seeded, case):
     shape, quantization, *tied = case.split()
     file = open_model(seeded(shape, quantization))
-    return model_on(backend, with_tied_routers(file) if tied else file, "exact")
+    return model_on(backend, with_tied_routers(file) if tied else file, "exact:2")
 
 
 def test_every_family_has_a_digest():
@@ -69,7 +55,7 @@ def test_the_definition_gives_the_digest(seeded, case):
 
 @pytest.mark.parametrize("case", PINNED)
 def test_one_digest_alone_in_a_batch_in_chunks_and_after_a_rewind(backend, seeded, case):
-    model = unless_a_gap(backend, lambda: model_of(backend, seeded, case))
+    model = model_of(backend, seeded, case)
     session = model.session(128)
     for count in 1, 2, 63:
         session.feed(IDS[len(session) :][:count], last=0)
@@ -107,7 +93,7 @@ def decayed_by_definition():
 
 
 def test_a_state_decays_to_nothing_with_the_same_bits(backend, decayed_by_definition):
-    found = unless_a_gap(backend, lambda: decayed(backend, 125))
+    found = decayed(backend, 125)
     np.testing.assert_array_equal(found.view(np.uint32), decayed_by_definition.view(np.uint32))
     assert found[4000, 16:].any()
     assert not found[7000:].any()

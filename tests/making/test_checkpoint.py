@@ -1,4 +1,4 @@
-"""Logits are compared with transformers' in tests/engine/test_families.py."""
+"""Logits are compared with transformers' in tests/families/test_families.py."""
 
 import json
 import shutil

@@ -42,10 +42,6 @@ class Attention(Op):
         return Formula.trace(lambda x: soft_cap(x, cap * float(LOG2_E)) if cap else x, 1)
 
     @property
-    def is_plain(self) -> bool:
-        return self.sinks is None and self.cap is None and self.head_size <= 256
-
-    @property
     def state(self) -> KeysAndValues:
         return KeysAndValues(self.layer, self.kv_heads, self.head_size, self.cache)
 

@@ -70,10 +70,6 @@ class Rope(RowOp):
     def rotated(self) -> int:
         return self.head_size - self.unrotated
 
-    @property
-    def is_plain(self) -> bool:
-        return not self.unrotated and self.head_size <= 256
-
     def width(self, *inputs: int) -> int:
         heads, angles = inputs
         whole_blocks(self.head_size)
