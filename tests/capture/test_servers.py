@@ -113,6 +113,15 @@ def test_a_saved_response_reads_as_a_run(request, model, tmp_path, server, path,
             load_run(saved, model.file, prompt=prompt * 3)
 
 
+def test_a_prompt_that_ollama_cuts_is_reported(model, ollama_server, tmp_path):
+    prompt = " ".join(f"Fact {i} is short." for i in range(14))
+    body = {"model": "smol", "prompt": prompt, "options": {"num_predict": 2, "num_ctx": 48}}
+    saved = tmp_path / "response.json"
+    saved.write_bytes(llama_cpp.fetch(f"{ollama_server}/api/generate", json.dumps(body).encode()))
+    found = qdiff.diagnose(saved, model, threads=1)
+    assert (found.verdict, '"num_ctx": 128' in found.next_step) == ("bug", True)
+
+
 def test_tokens_that_split_a_character_keep_their_positions(model, llama_server, ollama_server):
     faces = prompt_of(model, "😀😁😂😀😁😂😀😁😂😀😁", raw=True)
     run = Server(model.file, llama_server).run(faces, 6)

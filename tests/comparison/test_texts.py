@@ -64,6 +64,10 @@ def test_a_text_is_read_without_what_its_program_printed_around_it(model, tmp_pa
 def test_a_text_may_be_json_and_needs_its_prompt(seeded, tmp_path):
     (tmp_path / "a.txt").write_text('{"name": "Rust"}')
     assert qdiff.load_run(tmp_path / "a.txt", seeded(), prompt="Hi").text == '{"name": "Rust"}'
+    (tmp_path / "a.txt").write_text("Rust\xa0is")
+    assert (
+        "copied from a page" in qdiff.load_run(tmp_path / "a.txt", seeded(), prompt="Hi").remarks[0]
+    )
     assert "Give its prompt with -p" in command("compare", tmp_path / "a.txt", "-m", seeded()).err
 
 

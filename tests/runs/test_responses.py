@@ -146,6 +146,7 @@ def test_steps_that_skip_a_marker_are_not_taken_for_the_tokens(read):
 def test_a_response_saved_with_its_headers_or_through_jq_is_read(read):
     chunks = "\n".join(json.dumps({"response": piece}, indent=2) for piece in "ab")
     assert read(f"HTTP/1.1 200 OK\nContent-Type: application/json\n\n{chunks}").text == "ab"
+    assert read(f"```json\n{chunks}\n```\n").text == "ab"
 
 
 def test_a_cut_prompt_is_a_finding_with_its_cure(seeded, tmp_path):

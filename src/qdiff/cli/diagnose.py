@@ -11,13 +11,19 @@ from qdiff.diagnosis.taps.reproducer import save_reproducer
 from qdiff.errors import QdiffError
 from qdiff.reports.terminal.diagnosis import as_json, report
 from qdiff.runs import load_run
+from qdiff.runs.texts import printed_run
 from qdiff.text.prompt import read_text
+from qdiff.text.tokenizer import Tokenizer
 
 
 def declare(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("what the engine gave")
     group.add_argument(
-        "run", nargs="?", type=Path, metavar="RUNFILE", help="a run file, or a server's response"
+        "run",
+        nargs="?",
+        type=Path,
+        metavar="RUNFILE",
+        help="a run file, a server's response, or a .txt",
     )
     text = group.add_mutually_exclusive_group()
     text.add_argument("--text", help="in place of a run file: the text that came out")
@@ -54,6 +60,8 @@ def main(args: Namespace) -> int:
         options.intended_of(args, file) if args.run is None or options.has_prompt(args) else None
     )
     run = load_run(args.run, file, prompt=meant) if args.run else None
+    if args.text_file and meant:
+        run = printed_run(text, str(args.text_file), meant, Tokenizer(file))
     with progress_bars() as progress:
         judge = Judge(file, threads=args.threads, allow=args.allow, progress=progress)
         if run is None:

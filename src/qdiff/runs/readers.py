@@ -8,7 +8,7 @@ import numpy as np
 
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.runs.replies import NotAResponse, parse_chunks, read_reply
+from qdiff.runs.replies import NotAResponse, parse_chunks, read_reply, unfenced
 from qdiff.runs.responses import ResponseReader
 from qdiff.runs.run import Run
 from qdiff.runs.texts import printed_run
@@ -18,7 +18,7 @@ from qdiff.text.tokenizer import Tokenizer
 
 DEBUG_ENDINGS = ("-tokens.bin", "-prompt.txt", ".bin", ".txt")
 TEXT_ENDINGS = (".txt", ".text", ".out", ".log", ".md")
-RESPONSE_STARTS = (b"{", b"[", b"data:", b"event:", b":", b"HTTP/")
+RESPONSE_STARTS = (b"{", b"[", b"data:", b"event:", b":", b"HTTP/", b"```")
 
 
 def read_foreign(
@@ -38,7 +38,7 @@ def read_foreign(
     # Whatever its encoding, and after any byte-order mark.
     start = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     is_text = path.suffix.lower() in TEXT_ENDINGS
-    if start.startswith(RESPONSE_STARTS):
+    if start.startswith(RESPONSE_STARTS) or path.suffix.lower() in (".json", ".jsonl"):
         try:
             return _response(path, file, prompt)
         except NotAResponse:
@@ -100,9 +100,11 @@ def _response(
     if file is None:
         raise QdiffError(f"{path} is a server's response, which needs its model. Give that too.")
     try:
-        chunks = parse_chunks(read_text(path))
-    except (ValueError, RecursionError):
-        raise NotAResponse(f"{path} is not whole JSON. Save the response as it came.") from None
+        chunks = parse_chunks(unfenced(read_text(path)))
+    except (ValueError, RecursionError) as error:
+        raise NotAResponse(
+            f"{path} is not whole JSON: {error}. Save the response as it came."
+        ) from None
     try:
         reply = read_reply(chunks)
         return replace(ResponseReader(file).run(reply, prompt), engine=reply.server or "a server")

@@ -51,6 +51,11 @@ class Reply:
     server: str | None = None  # Where its spelling shows which it was.
 
 
+def unfenced(text: str) -> str:
+    """Without the fence of Markdown that it has if it was copied from a report."""
+    return found[1] if (found := re.fullmatch(r"\s*```\w*\n(.*)```\s*", text, re.S)) else text
+
+
 def parse_chunks(text: str) -> list[Any]:
     """One JSON value, or a stream of them: in a list, end to end, or as server-sent events."""
     chunks, decoder, at = list[Any](), json.JSONDecoder(), _end(_HEADERS, text, 0)
@@ -108,8 +113,9 @@ def _add(reply: Reply, chunk: Json) -> None:
             return  # An event that its stream's last one repeats.
         case {"choices": [*choices]}:
             for choice in choices:
-                reply.choices = max(reply.choices, 1 + int(choice.get("index") or 0))
-                if not choice.get("index"):
+                index = int(choice.get("index") or 0)
+                reply.choices = max(reply.choices, 1 + index)
+                if not index:
                     _add_choice(reply, choice)
                     _add_facts(reply, choice)
         case _:

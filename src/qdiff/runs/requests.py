@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qdiff.errors import QdiffError
+from qdiff.runs.replies import unfenced
 from qdiff.text.messages import EXAMPLE, ChatRequest
 from qdiff.text.prompt import read_text
 
@@ -29,7 +30,7 @@ class SavedRequest:
 def read_saved_request(path: str | os.PathLike[str], goes_on: bool = False) -> SavedRequest:
     """A chat or completion request, or only its messages. With `goes_on`, a turn follows them."""
     try:
-        request = json.loads(read_text(path))
+        request = json.loads(unfenced(read_text(path)))
     except (ValueError, RecursionError) as error:
         raise QdiffError(f"{path} is not JSON: {error}. Write it as {EXAMPLE}.") from None
     if not isinstance(request, dict):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -44,6 +45,11 @@ def printed_run(printed: str, name: str, meant: IntendedPrompt, tokenizer: Token
     if not text.strip():
         raise QdiffError(f"{name} has no text after the prompt. Save what the engine wrote.")
     remarks = [f"{name} is read without {' or '.join(left_out)}."] if left_out else []
+    if "\xa0" in text or not unicodedata.is_normalized("NFC", text):
+        remarks.append(
+            f"{name} has no-break spaces or separate accents. If it was copied from a page, they "
+            "may not be the model's: save the engine's output with `>`."
+        )
     return Run(
         np.array(meant.prompt.ids),
         prompt_length=len(meant.prompt.ids),
