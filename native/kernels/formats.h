@@ -43,7 +43,7 @@ struct Layout {
   static constexpr int weights = Weights, halves = Halves, words = WordCount;
   static constexpr int bytes = 2 * Halves + 4 * WordCount;
   static constexpr int file_bytes = bytes, grid_bytes = 0;
-  // Whether `recode(file, words)` makes the words of a block, and returns its scale's bits.
+  // Whether `recode(file, words)` makes the words of a block, and returns its other bits.
   static constexpr bool recodes = false;
   static constexpr bool halves_last = false;  // In the file. A tile has them first.
   static constexpr int bits = 0;              // 0 for floats.
@@ -233,7 +233,7 @@ constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 
 struct MXFP4 : Layout<32, 0, 4> {
   static constexpr int bytes = 17, file_bytes = 17, bits = 5, zero = 12;
   static constexpr bool recodes = true;
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     __builtin_memcpy(words, file + 1, 16);
     return file[0] - 128 < kScaleFloorExponent ? 0 : file[0] - 1;
   }
@@ -264,16 +264,21 @@ struct NVFP4 : Layout<64, 0, 9> {
 struct TQ2_0 : Layout<256, 1, 16> {
   static constexpr bool halves_last = true;
   static constexpr int bits = 2, zero = 1;
-  static INLINE Words codes(B b, int q) {
-    return fields(b.word(q / 32 * 8 + q % 8), q / 8 % 4 * 2, 2);
+  // The file spreads a group over eight words. This keeps it in two, which saves loads.
+  static INLINE uint32_t prepare(int i, const uint32_t* file) {
+    uint32_t word = 0;
+    for (int k = 0; k < 4; k++)
+      word |= fields(file[i / 8 * 8 + i % 2 * 4 + k], i / 2 % 4 * 2, 2, 2 * k);
+    return word;
   }
+  static INLINE Words codes(B b, int q) { return fields(b.word(q / 4), q % 4 * 2, 2); }
 };
 
 // Digits in base 3 are slow to take apart, so it is held as TQ2_0.
 struct TQ1_0 : TQ2_0 {
   static constexpr int file_bytes = 54;
   static constexpr bool recodes = true;
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     int q = 0;
     // Each byte counts 256ths. A run of bytes gives all its first digits, then all its second...
     const auto take = [&](const uint8_t* run, int quads, int digits) {

@@ -13,57 +13,69 @@ namespace qdiff::QDIFF_ISA {
 // By a rank among the IQ2 magnitudes and then a sign in bit 3, the code plus 43.
 constexpr uint8_t kIq2Levels[16] = {51, 68, 86, 0, 0, 0, 0, 0, 35, 18, 0};
 
-// The two that have no room. Words: 8 of the indices' low bytes, 8 of signs, the groups' steps,
-// and any ninth bits. The two halves of a word of indices serve two neighbouring octets.
-template <class F, int FileBytes, int Ninths, int Group>
-struct Gathered : Grid<F, FileBytes, 16 + 32 / Group + Ninths, 256 << Ninths, 8> {
-  static constexpr int bits = 7, zero = 43, group = Group;
-  static constexpr int kSteps = 16, kNinths = kSteps + 32 / Group;
+// The only one that has no room. Words: 8 of indices, 8 planes of signs, and the steps.
+struct IQ2_XXS : Grid<IQ2_XXS, 66, 17, 256, 8> {
+  static constexpr int bits = 7, zero = 43;
   static uint32_t nibble(int code) { return code / 17; }  // Of 8, 25 and 43.
 
-  static void set(uint32_t* words, int octet, uint32_t index, uint32_t sevens) {
-    const int pair = octet / 2, half = octet % 2 * 16;
-    words[pair / 2] |= (index & 255) << (pair % 2 * 8 + half);
-    words[8 + octet / 4] |= spread_signs(with_parity(sevens)) << octet % 4;
-    if constexpr (Ninths) words[kNinths] |= index >> 8 << (pair + half);
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
+    for (int g = 0; g < 8; g++) {
+      const uint32_t rest = load<uint32_t>(file + 6 + 8 * g);
+      words[g] = load<uint32_t>(file + 2 + 8 * g);
+      for (int k = 0; k < 4; k++) words[8 + g] |= spread_signs(with_parity(rest >> 7 * k)) << k;
+      words[16] |= rest >> 28 << 4 * g;
+    }
+    return load<uint16_t>(file);
   }
-  static INLINE auto quads(Block<1> b, int g) {
-    Words octets[Group / 8];
-    UNROLL for (int i = 0; i < Group / 16; i++) {
-      const int pair = g * (Group / 16) + i;
-      Words indices = moved(b.word(pair / 2), kHalves, pair % 2 * 8, 8, 0);
-      if constexpr (Ninths) indices |= moved(b.word(kNinths), kHalves, pair, 1, 8);
-      gather(F::grid, indices, octets + 2 * i);
-      UNROLL for (int k = 0; k < 2; k++) {
-        octets[2 * i + k] |= moved(b.word(8 + pair / 2), kNibbles, pair % 2 * 2 + k, 1, 3);
-      }
+  static INLINE auto quads(B b, int g) {
+    Words octets[4];
+    UNROLL for (int k = 0; k < 4; k++) {
+      octets[k] =
+          gather(grid, field(b.word(g), 8 * k, 8)) | moved(b.word(8 + g), kNibbles, k, 1, 3);
     }
     return [=](int q) INLINE_LAMBDA { return look_up(kIq2Levels, quad_of(octets[q / 2], q)); };
   }
-  static INLINE Floats scale(Block<1> b, int g) {
-    return odd_scale(b, 0.125f, b.word(kSteps + g / 8), g % 8 * 4);
-  }
+  static INLINE Floats scale(B b, int g) { return odd_scale(b.d(), 0.125f, b.word(16), 4 * g); }
 };
 
-struct IQ2_XXS : Gathered<IQ2_XXS, 66, 0, 32> {
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
-    for (int g = 0; g < 8; g++) {
-      const uint32_t rest = load<uint32_t>(file + 6 + 8 * g);
-      for (int k = 0; k < 4; k++) set(words, 4 * g + k, file[2 + 8 * g + k], rest >> 7 * k);
-      words[kSteps] |= rest >> 28 << 4 * g;
-    }
-    return load<uint16_t>(file);
-  }
-};
+// The ranks of the first 60 quads are 20 triples. Words: 10 of their low nibbles, 2.5 of their
+// fifth bits, 1 of the last four quads, and 8 planes of signs. The 16 steps fill what is left: the
+// holes of the planes, the high nibbles of word 12, and a second 16-bit field.
+struct IQ2_XS : Grid<IQ2_XS, 74, 22, 512, 8, 2> {
+  static constexpr int bits = 7, zero = 43, group = 16;
+  static uint32_t nibble(int code) { return code / 17; }
 
-struct IQ2_XS : Gathered<IQ2_XS, 74, 1, 16> {
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
-    for (int i = 0; i < 32; i++) {
-      const uint32_t both = load<uint16_t>(file + 2 + 2 * i);
-      set(words, i, both & 511, both >> 9);
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
+    const auto both = [&](int octet) { return load<uint16_t>(file + 2 + 2 * octet); };
+    const auto ranks = [&](int q) { return quad_of(grid[both(q / 2) & 511], q); };
+    const auto step = [&](int g) { return uint32_t(file[66 + g / 2]) >> g % 2 * 4 & 15; };
+    uint32_t halves = load<uint16_t>(file);
+    for (int i = 0; i < 20; i++) {
+      set_triple(words, 10, i, ranks(3 * i), ranks(3 * i + 1), ranks(3 * i + 2));
     }
-    __builtin_memcpy(words + kSteps, file + 66, 8);
-    return load<uint16_t>(file);
+    for (int i = 0; i < 32; i++) words[14 + i / 4] |= spread_signs(both(i) >> 9) << i % 4;
+    for (int g = 0; g < 8; g++) words[14 + g] |= step(g) << 28;
+    for (int i = 0; i < 4; i++) {
+      words[12] |= step(8 + i) << (8 * i + 4);
+      words[13] |= ranks(60 + i) << 2 * i;
+      halves |= step(12 + i) << (16 + 4 * i);
+    }
+    return halves;
+  }
+  static INLINE auto quads(B b, int g) {
+    const Words signs = completed(b.word(14 + g / 2), 4);
+    const Words first = g < 15 ? triple(b, 10, 4 * g / 3) : b.word(13);
+    const Words second = g < 15 ? triple(b, 10, 4 * g / 3 + 1) : first >> 6;
+    return [=](int q) INLINE_LAMBDA {
+      const int place = g % 3 + q;
+      const Words ranks = fields(place < 3 ? first : second, place % 3 * 2, 2);
+      return look_up(kIq2Levels, ranks | fields(signs, q % 2 * 4 + g % 2 * 2 + q / 2, 1, 3));
+    };
+  }
+  static INLINE Floats scale(B b, int g) {
+    if (g < 8) return odd_scale(b.d(), 0.125f, b.word(14 + g), 28);
+    if (g < 12) return odd_scale(b.d(), 0.125f, b.word(12), g % 4 * 8 + 4);
+    return odd_scale(b.d(), 0.125f, b.half_bits(1), g % 4 * 4);
   }
 };
 
@@ -77,7 +89,7 @@ struct IQ2_S : Grid<IQ2_S, 82, 25, 1024, 8> {
   static constexpr int bits = 7, zero = 43, group = 16;
   static uint32_t nibble(int code) { return code / 17; }
 
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     for (int i = 0; i < 32; i++) {
       const uint32_t ranks = grid[file[2 + i] | (file[66 + i / 4] >> i % 4 * 2 & 3) << 8];
       words[i / 2] |= ((ranks >> 1 & kNibbles) | spread_signs(file[34 + i]) << 1) << i % 2 * 2;
@@ -98,17 +110,13 @@ struct IQ2_S : Grid<IQ2_S, 82, 25, 1024, 8> {
     };
   }
   static INLINE Floats scale(B b, int g) {
-    return odd_scale(b, 0.125f, b.word(g % 2 ? 24 : 16 + g / 2), g % 2 ? g / 2 * 4 : 28);
+    return odd_scale(b.d(), 0.125f, b.word(g % 2 ? 24 : 16 + g / 2), g % 2 ? g / 2 * 4 : 28);
   }
 };
 
-// Three digits in base 3, as fields of two bits.
-constexpr uint8_t kTrits[32] = {0,  1,  2,  4,  5,  6,  8,  9,  10, 16, 17, 18, 20, 21,
-                                22, 24, 25, 26, 32, 33, 34, 36, 37, 38, 40, 41, 42};
-
-// A code is -8, 0 or 8, plus or minus 1. Of each 16 weights, the first three quads are held as
-// numbers under 27. Words: 8 of those numbers' low nibbles, 2 of their fifth bits, 4 of the fourth
-// quads, and then what the format adds.
+// A code is -8, 0 or 8, plus or minus 1. Of each 16 weights, the first three quads are a triple.
+// Words: 8 of the triples' low nibbles, 2 of their fifth bits, 4 of the fourth quads, and then what
+// the format adds.
 template <class F, int FileBytes, int MoreWords, int Group>
 struct Ternary : Grid<F, FileBytes, 14 + MoreWords, 2048, 8> {
   static constexpr int bits = 5, zero = 9, group = Group;
@@ -116,20 +124,13 @@ struct Ternary : Grid<F, FileBytes, 14 + MoreWords, 2048, 8> {
 
   static void set(uint32_t* words, int sixteen, uint32_t first_index, uint32_t second_index) {
     const uint32_t first = F::grid[first_index], second = F::grid[second_index];
-    const uint32_t three = quad_of(first, 0) + 3 * quad_of(first, 1) + 9 * quad_of(second, 0);
-    words[sixteen / 2] |= fields(three, 0, 4, sixteen % 2 * 4);
-    words[8 + sixteen / 8] |= fields(three, 4, 1, sixteen % 8);
+    set_triple(words, 8, sixteen, quad_of(first, 0), quad_of(first, 1), quad_of(second, 0));
     words[10 + sixteen / 4] |= quad_of(second, 1) << sixteen % 4 * 2;
   }
   static INLINE auto quads(Block<1> b, int g) {
     return [=](int q) INLINE_LAMBDA {
-      using Bytes = Vector<int8_t, 4 * kLanes>;
       const int sixteen = g * (Group / 16) + q / 4;
-      const Words low = fields(b.word(sixteen / 2), sixteen % 2 * 4, 4);
-      const Bytes fifth = Bytes(b.word(8 + sixteen / 8) << (7 - sixteen % 8));
-      const Words three =
-          Words(fifth < 0 ? Bytes(look_up(kTrits + 16, low)) : Bytes(look_up(kTrits, low)));
-      const Words eights = q % 4 < 3 ? fields(three, q % 4 * 2, 2, 3)
+      const Words eights = q % 4 < 3 ? fields(triple(b, 8, sixteen), q % 4 * 2, 2, 3)
                                      : fields(b.word(10 + sixteen / 4), sixteen % 4 * 2, 2, 3);
       const Words plus = Words(Ints(b.word(14) << (31 - F::plus_bit(g, q))) >> 31);
       return eights | (plus & 0x02020202);
@@ -139,7 +140,7 @@ struct Ternary : Grid<F, FileBytes, 14 + MoreWords, 2048, 8> {
 
 // One more word, with a nibble for each group: its step, and whether its codes are plus 1.
 struct IQ1_S : Ternary<IQ1_S, 50, 1, 32> {
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     for (int g = 0; g < 8; g++) {
       const uint32_t rest = load<uint16_t>(file + 34 + 2 * g);
       const auto index = [&](int k) { return file[2 + 4 * g + k] | (rest >> 3 * k & 7) << 8; };
@@ -149,12 +150,12 @@ struct IQ1_S : Ternary<IQ1_S, 50, 1, 32> {
     return load<uint16_t>(file);
   }
   static INLINE int plus_bit(int g, int) { return 4 * g + 3; }
-  static INLINE Floats scale(B b, int g) { return odd_scale(b, 0.125f, b.word(14), 4 * g, 3); }
+  static INLINE Floats scale(B b, int g) { return odd_scale(b.d(), 0.125f, b.word(14), 4 * g, 3); }
 };
 
 // One more word of whether each octet's codes are plus 1, and two of steps.
 struct IQ1_M : Ternary<IQ1_M, 56, 3, 16> {
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     uint32_t d = 0;  // It lies in the top nibbles of the four 16-bit words that hold the steps.
     for (int g = 0; g < 16; g++) {
       const uint32_t rest = file[32 + g], steps = load<uint16_t>(file + 48 + g / 4 * 2);
@@ -163,11 +164,11 @@ struct IQ1_M : Ternary<IQ1_M, 56, 3, 16> {
       words[15 + g / 8] |= (steps >> g % 4 * 3 & 7) << g % 8 * 4;
       d |= steps >> 12 << g / 4 * 4;
     }
-    return uint16_t(d);
+    return d;
   }
   static INLINE int plus_bit(int g, int q) { return 2 * g + q / 2; }
   static INLINE Floats scale(B b, int g) {
-    return odd_scale(b, 0.125f, b.word(15 + g / 8), g % 8 * 4);
+    return odd_scale(b.d(), 0.125f, b.word(15 + g / 8), g % 8 * 4);
   }
 };
 
@@ -176,7 +177,7 @@ struct IQ3_S : Grid<IQ3_S, 110, 33, 512, 4> {
   static constexpr int bits = 5, zero = 15;
   static uint32_t nibble(int code) { return (code + 15) / 2; }
 
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     const auto quad = [&](int q) {
       return grid[file[2 + q] | (file[66 + q / 8] >> q % 8 & 1) << 8];
     };
@@ -189,7 +190,7 @@ struct IQ3_S : Grid<IQ3_S, 110, 33, 512, 4> {
   static INLINE auto quads(B b, int g) {
     return [=](int q) INLINE_LAMBDA { return fields(b.word(4 * g + q / 2), q % 2 * 4, 4, 1); };
   }
-  static INLINE Floats scale(B b, int g) { return odd_scale(b, 1, b.word(32), 4 * g); }
+  static INLINE Floats scale(B b, int g) { return odd_scale(b.d(), 1, b.word(32), 4 * g); }
 };
 
 // By the top two bits of a rank, its lowest bit and a sign: half of the code, plus 31.
@@ -202,7 +203,7 @@ struct IQ3_XXS : Grid<IQ3_XXS, 98, 30, 256, 4> {
   static constexpr int bits = 6, zero = 31;
   static uint32_t nibble(int code) { return code / 8; }  // Of 4, 12, ... 52 and 62.
 
-  static uint16_t recode(const uint8_t* file, uint32_t* words) {
+  static uint32_t recode(const uint8_t* file, uint32_t* words) {
     for (int g = 0; g < 8; g++) {
       const uint32_t rest = load<uint32_t>(file + 66 + 4 * g);
       uint32_t signs = rest & 0xF0000000, lowest = 0;
@@ -234,7 +235,7 @@ struct IQ3_XXS : Grid<IQ3_XXS, 98, 30, 256, 4> {
       return look_up(kIq3Levels, quad_of(octet, q));
     };
   }
-  static INLINE Floats scale(B b, int g) { return odd_scale(b, 0.5f, b.word(16 + g), 28); }
+  static INLINE Floats scale(B b, int g) { return odd_scale(b.d(), 0.5f, b.word(16 + g), 28); }
 };
 
 }  // namespace qdiff::QDIFF_ISA

@@ -9,7 +9,7 @@
 
 namespace qdiff::QDIFF_ISA {
 
-constexpr uint32_t kNibbles = 0x11111111, kHalves = 0x00010001;
+constexpr uint32_t kNibbles = 0x11111111;
 
 template <class W>
 INLINE W quad_of(W octet, int q) {
@@ -31,6 +31,27 @@ INLINE Words completed(Words plane, int bits) {
   return plane ^ (parity & ~0u << (32 - bits));
 }
 
+// A triple is three quads of ranks under 3, as four numbers under 27. The triples' low nibbles
+// start a block's words, and their fifth bits start at word `fifths`.
+inline void set_triple(uint32_t* words, int fifths, int i, uint32_t a, uint32_t b, uint32_t c) {
+  const uint32_t numbers = a + 3 * b + 9 * c;
+  words[i / 2] |= fields(numbers, 0, 4, i % 2 * 4);
+  words[fifths + i / 8] |= fields(numbers, 4, 1, i % 8);
+}
+
+// Three digits in base 3, as fields of two bits.
+constexpr uint8_t kTrits[32] = {0,  1,  2,  4,  5,  6,  8,  9,  10, 16, 17, 18, 20, 21,
+                                22, 24, 25, 26, 32, 33, 34, 36, 37, 38, 40, 41, 42};
+
+// Triple `i`, with each of its quads in a field of two bits.
+template <class B>
+INLINE Words triple(B block, int fifths, int i) {
+  using Bytes = Vector<int8_t, 4 * kLanes>;
+  const Words low = quad_of(block.word(i / 2), i);
+  const Bytes fifth = Bytes(block.word(fifths + i / 8) << (7 - i % 8));
+  return Words(fifth < 0 ? Bytes(look_up(kTrits + 16, low)) : Bytes(look_up(kTrits, low)));
+}
+
 // Eight signs, as the lowest bit of each nibble of an octet.
 inline uint32_t spread_signs(uint32_t signs) {
   const auto quad = [](uint32_t four) { return (four & 15) * 0x00204081 & 0x01010101; };
@@ -43,13 +64,13 @@ inline uint32_t with_parity(uint32_t sevens) {
 }
 
 // A group's scale is `2 * step + 1` times a fraction of `d`.
-INLINE Floats odd_scale(Block<1> b, float unit, Words steps, int at, int bits = 4) {
-  return b.d() * unit * to_floats(moved(steps, 1, at, bits, 1) | 1);
+INLINE Floats odd_scale(Floats d, float unit, Words steps, int at, int bits = 4) {
+  return d * unit * to_floats(moved(steps, 1, at, bits, 1) | 1);
 }
 
 // A format F with a grid of `Entries` runs of `Run` codes, each held as `F::nibble(code)`.
-template <class F, int FileBytes, int WordCount, int Entries, int Run>
-struct Grid : Layout<256, 1, WordCount> {
+template <class F, int FileBytes, int WordCount, int Entries, int Run, int Halves = 1>
+struct Grid : Layout<256, Halves, WordCount> {
   static constexpr int file_bytes = FileBytes, grid_bytes = Entries * Run;
   static constexpr bool recodes = true;
   static inline uint32_t grid[Entries];

@@ -29,9 +29,9 @@ void pack(const uint8_t* rows, int count, int columns, uint8_t* panel) {
     const int lane = row % kLanes;
     for (int block = 0; block < blocks; block++, rows += F::file_bytes, to += kTileBlockBytes<F>) {
       uint32_t words[F::words + 1] = {};  // Never empty.
-      uint16_t halves[F::halves + 1];
+      uint16_t halves[F::halves + 2];
       if constexpr (F::recodes) {
-        halves[0] = F::recode(rows, words);
+        store(halves, F::recode(rows, words));
       } else {
         __builtin_memcpy(halves, F::halves_last ? rows + 4 * F::words : rows, 2 * F::halves);
         __builtin_memcpy(words, F::halves_last ? rows : rows + 2 * F::halves, 4 * F::words);

@@ -40,10 +40,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
-INLINE void gather(const uint32_t* table, Words indices, Words* two) {
-  const int* entries = reinterpret_cast<const int*>(table);
-  two[0] = Words(_mm256_i32gather_epi32(entries, __m256i(indices & 0xFFFF), 4));
-  two[1] = Words(_mm256_i32gather_epi32(entries, __m256i(indices >> 16), 4));
+INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
 }
 
 INLINE Words load_bytes(const void* from) {

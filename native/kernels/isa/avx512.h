@@ -66,9 +66,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
-INLINE void gather(const uint32_t* table, Words indices, Words* two) {
-  two[0] = Words(_mm512_i32gather_epi32(__m512i(indices & 0xFFFF), table, 4));
-  two[1] = Words(_mm512_i32gather_epi32(__m512i(indices >> 16), table, 4));
+INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
 }
 
 INLINE Words load_bytes(const void* from) {

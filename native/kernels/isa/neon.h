@@ -47,9 +47,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 
-INLINE void gather(const uint32_t* table, Words indices, Words* two) {
-  const auto at = [&](int i) INLINE_LAMBDA { return table[Shorts(indices)[i]]; };
-  UNROLL for (int i = 0; i < 2; i++) two[i] = Words{at(i), at(2 + i), at(4 + i), at(6 + i)};
+INLINE Words gather(const uint32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
 INLINE Words load_bytes(const void* from) {

@@ -46,9 +46,10 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(bytes);
 }
 
-// The entries of `table` at the low half of each lane's word, then those at its high half.
-INLINE void gather(const uint32_t* table, Words indices, Words* two) {
-  for (int i = 0; i < 2 * kLanes; i++) two[i % 2][i / 2] = table[Shorts(indices)[i]];
+// Replaces each word with that entry of `table`.
+INLINE Words gather(const uint32_t* table, Words indices) {
+  for (int i = 0; i < kLanes; i++) indices[i] = table[indices[i]];
+  return indices;
 }
 
 // One unsigned byte for each lane.
