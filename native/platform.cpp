@@ -26,6 +26,7 @@ DECLARE_KERNELS(avx2)
 DECLARE_KERNELS(avx512)
 DECLARE_KERNELS(avx512vnni)
 DECLARE_KERNELS(neon)
+DECLARE_KERNELS(i8mm)
 
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable{&scalar::kKernels};
@@ -41,7 +42,10 @@ std::vector<const Kernels*> usable_kernels() {
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable.push_back(&neon::kKernels);  // Every Apple-silicon Mac has `sdot`.
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon::kKernels);
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return usable;
+  usable.push_back(&neon::kKernels);
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older C libraries lack.
+  if (getauxval(AT_HWCAP2) & kI8mm) usable.push_back(&i8mm::kKernels);
 #endif
   return usable;
 }

@@ -13,7 +13,7 @@ constexpr int kFewTokens = 4;  // Fewer do not repay unpacking the weights.
 template <int Group, int Parts, bool Minimums, int Planes, int Run, int Zero>
 struct Dot {
   static constexpr int group = Group, parts = Parts, planes = Planes, run = Run, zero = Zero;
-  static constexpr bool minimums = Minimums, pairs = Planes == 0;
+  static constexpr bool minimums = Minimums, pairs = Planes == 0, squares = false;
   static constexpr int steps = Group / (pairs ? 2 : 4);  // Vectors of codes in a group.
 };
 
@@ -32,7 +32,9 @@ using ByteDot =
 template <class F, class D, class Quads>
 INLINE Words operand(const Quads& quads, int step) {
   const Words codes = quads(D::pairs ? step / 2 : step);
-  if constexpr (D::pairs) {
+  if constexpr (D::squares) {
+    return D::operand(quads, step, F::zero);
+  } else if constexpr (D::pairs) {
     const Shorts pair = step % 2 ? Shorts(codes) >> 8 : Shorts(codes) & 0xFF;
     return Words(pair - uint16_t(F::zero - D::zero));
   } else {
@@ -82,7 +84,11 @@ INLINE void add_group(Operand operand, const Floats* scales, const Floats* minim
                       int g, Floats (&chunk)[T][V]) {
   const int index = g / D::parts, column = index * D::group;
   Words sums[T][V] = {};
-  sum_group<D>(operand, x, column, sums);
+  if constexpr (D::squares) {
+    D::sum(operand, x, column, sums);
+  } else {
+    sum_group<D>(operand, x, column, sums);
+  }
   UNROLL for (int t = 0; t < T; t++) {
     const ChunkScales& of = x.scales[t];
     const Floats scale = splat(of.scales[column / 32]);
@@ -218,8 +224,13 @@ void multiply_planes(const Product& product, int panel) {
     for (int token = 0; token < product.tokens; token++)
       multiply_token<F, D>(product, panel, token);
   } else {
+#ifdef QDIFF_SQUARES
+    using Squares = SquareDot<F::group, F::parts, F::minimums>;
+    using D = std::conditional_t<Planes == 2, Squares, ByteDot<F, Planes>>;
+#else
     constexpr bool kBytes = kBytesFit && (Planes == 1 || !kPrefersPairs);
     using D = std::conditional_t<kBytes, ByteDot<F, Planes>, PairDot<F, 0>>;
+#endif
     multiply_tokens<D>(product, panel, tile_bytes<F>(product.columns), tile_bytes<F>(kChunk),
                        unpack<F, D>);
   }

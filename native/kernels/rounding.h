@@ -82,11 +82,15 @@ static void quantize_chunk(const float* x, int count, const Rounding rounding, Q
   for (int i = 0; i < count; i++) shorts[i] = int16_t(codes[i]);
   for (int i = 0; i < count; i++) y.bytes->low[i] = int8_t(shorts[i]);
   for (int i = 0; i < count; i++) y.bytes->high[i] = int8_t(uint16_t(shorts[i] + 128) >> 8);
+#ifdef QDIFF_SQUARES
+  interleave_planes(*y.bytes, count, *y.pairs);
+#else
   for (int i = 0; i < count; i += 2 * kLanes) {
-    const auto quads = load<Vector<uint64_t, kLanes / 2>>(shorts + i);
+    const auto quads = load<Vector<uint64_t, kLanes / 2> >(shorts + i);
     const auto swap = (quads ^ quads >> 16) & 0xFFFF0000;
     store(y.pairs->codes + i, quads ^ swap ^ swap << 16);
   }
+#endif
 }
 
 static void quantize(const float* x, int width, const Rounding& rounding, Quantized y,
