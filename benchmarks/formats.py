@@ -61,7 +61,9 @@ def main():
                 (our_seconds(model), their_seconds(args.llama_bench, path))
                 for _ in range(args.rounds)
             ]
-        ours, theirs = (1e3 * statistics.median(side) / TOKENS for side in zip(*rounds, strict=True))
+        ours, theirs = (
+            1e3 * statistics.median(side) / TOKENS for side in zip(*rounds, strict=True)
+        )
         ratios = sorted(b / a for a, b in rounds)
         print(
             f"| {name} | {ours:.1f} | {theirs:.1f} | {statistics.median(ratios):.2f} "
