@@ -40,7 +40,7 @@ def test_a_bug_exits_1_and_its_reproducer_replays(path, diagnose, tmp_path):
 
 
 def test_too_little_data_exits_3(path, diagnose):
-    done = diagnose(Run(TOKENS, run_of(path, Bug(gelu=True)).logits[-1:]))
+    done = diagnose(Run(TOKENS, run_of(path, Bug(gelu=True), eight_bit=True).logits[-1:]))
     assert (done.status, done.out.split(":")[0]) == (3, "inconclusive")
 
 

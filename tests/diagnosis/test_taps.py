@@ -24,8 +24,8 @@ BUGS = [
     (("attention-mask",), "attn", Bug(sees_ahead=1)),
     (("attention-mask",), "attn", Bug(window=23)),
     (("head-mapping",), "attn", Bug(tiled_heads=True)),
-    ((), "ffn_act", Bug(gelu=True)),
-    ((), "attn", Bug(score_scale=1.01)),
+    (("activation-function",), "ffn_act", Bug(gelu=True)),
+    (("attention-scale",), "attn", Bug(score_scale=1.01)),
 ]
 
 

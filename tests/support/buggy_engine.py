@@ -37,7 +37,6 @@ class Bug:
     window: int | None = None
     tiled_heads: bool = False
     nibbles: str | None = None  # Of Q4_0: "interleaved" or "swapped".
-    # These two are in no catalogue.
     score_scale: float = 1.0
     gelu: bool = False
     layer: int | None = None  # The only layer that has the bug.

@@ -1,13 +1,15 @@
 """The order of a diagnosis: the tokens, the sampler, then the taps, the logits or the text."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
 from qdiff.diagnosis.catalogue.faults import FAULTS, sampling
 from qdiff.diagnosis.catalogue.roundings import ORDER, ROUNDING_CAUSES, ROUNDINGS
+from qdiff.diagnosis.emulation.dialects import other_dialects
 from qdiff.diagnosis.emulation.emulator import Emulator
 from qdiff.diagnosis.logits.observation import Observation, broken_rows, has_rows
 from qdiff.diagnosis.logits.symptoms import check_sampler, nan_verdict
@@ -24,7 +26,6 @@ from qdiff.engine.model import Model
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import MatMul
 from qdiff.runs import Run, load_run
 from qdiff.runs.excerpts import excerpt, misalignment
 from qdiff.runs.reading import check_run
@@ -35,6 +36,7 @@ from qdiff.text.prompt import Prompt
 from qdiff.text.readings import Remark
 
 Path = str | os.PathLike[str]
+MILDEST_FIRST = "identical", "expected", "inconclusive", "bug"
 
 
 def diagnose(
@@ -71,9 +73,9 @@ class Judge:
         file = model.file if isinstance(model, Model) else model
         self.file = open_model(file)
         self._model, self._threads = Emulator(self.file, threads), threads
-        self._cache = EffectsCache(self._model, progress or (lambda label: None))
-        matrices = (node.op for node in self._model.graph.nodes if isinstance(node.op, MatMul))
-        kinds = {None, *(not op.weights.tensor.format.is_float for op in matrices)}
+        self._progress = progress or (lambda label: None)
+        self._cache = EffectsCache(self._model, self._progress)
+        kinds = None, any(not x.tensor.format.is_float for x in self._model.graph.matrices)
         self._roundings = tuple(rounding for rounding in ROUNDINGS if rounding.quantized in kinds)
 
     def diagnose(
@@ -93,10 +95,26 @@ class Judge:
             found = Diagnosis("bug", (readings.CAUSE,), cut.words, "text", next_step=cut.cure)
             return self._within_catalogue(found)
         run = excerpt(run, self.file, self._threads)
-        found = self._diagnose(run, prompt, greedy)
+        found = self._in_any_dialect(lambda judge: judge._diagnose(run, prompt, greedy))
         if found.verdict in ("bug", "inconclusive") and found.basis != "text":
             self._require_aligned(run)
         return found.noting(*run.remarks)
+
+    def _in_any_dialect(self, diagnose: Callable[["Judge"], Diagnosis]) -> Diagnosis:
+        """Where correct engines read a file differently, the reading that suits the run best."""
+        found = [diagnose(self)]
+        is_right = found[0].verdict in ("identical", "expected")
+        for dialect in () if is_right and found[0].basis == "text" else other_dialects(self.file):
+            judge = copy(self)
+            judge._model = Emulator(dialect.file, self._threads, dialect.as_llama_cpp)
+            judge._cache = EffectsCache(judge._model, self._progress)
+            other = diagnose(judge).noting(
+                f"The run is judged with {dialect.words}. That is no bug."
+            )
+            found.append(
+                replace(other, verdict="expected") if other.verdict == "identical" else other
+            )
+        return min(found, key=lambda x: (MILDEST_FIRST.index(x.verdict), x.error or 0))
 
     def _require_aligned(self, run: Run) -> None:
         tokens = run.tokens.tolist()
@@ -109,7 +127,7 @@ class Judge:
         subject = self._subject(run, prompt, greedy)
         if subject.run.text and subject.run.is_text:
             meant = subject.meant or IntendedPrompt(Prompt("", tuple(subject.run.prompt)))
-            return self.diagnose_text(meant, subject.run.text, greedy=subject.greedy)
+            return self._diagnose_text(meant, subject.run.text, subject.greedy)
         remarks = [(readings.CAUSE, self._check_tokens(subject))]
         seen = (
             Observation(subject)
@@ -120,13 +138,18 @@ class Judge:
             remarks.append((sampling.cause, check_sampler(subject, seen)))
         found = _numbers_verdict(subject, seen)
         for cause, remark in reversed(remarks):
-            found = _with_remark(found, cause, remark) if remark else found
+            found = _with_remark(subject, found, cause, remark) if remark else found
         return self._within_catalogue(found)
 
     def diagnose_text(
         self, prompt: str | Prompt | IntendedPrompt, text: str, *, greedy: bool | None = None
     ) -> Diagnosis:
         """Judge from a prompt and the text that came out, with no more."""
+        return self._in_any_dialect(lambda judge: judge._diagnose_text(prompt, text, greedy))
+
+    def _diagnose_text(
+        self, prompt: str | Prompt | IntendedPrompt, text: str, greedy: bool | None
+    ) -> Diagnosis:
         meant = IntendedPrompt.of(prompt, self.file, self._model.tokenizer)
         run = read_transcript(self._model, self._cache, meant.prompt.ids, text)
         subject = replace(self._subject(run, meant, greedy), tokens_seen=False)
@@ -215,10 +238,10 @@ def _numbers_verdict(subject: Subject, seen: Observation | None) -> Diagnosis:
     return beside_logits(tapped, whole) if whole else tapped
 
 
-def _with_remark(found: Diagnosis, cause: str, remark: Remark) -> Diagnosis:
+def _with_remark(subject: Subject, found: Diagnosis, cause: str, remark: Remark) -> Diagnosis:
     if not remark.is_bug:
         return replace(found, evidence=(remark.words, *found.evidence))
-    causes, steps = [cause], [FAULTS[cause].fix]
+    causes, steps = [cause], [subject.step(FAULTS[cause].fix)]
     if found.verdict == "bug":
         causes, steps = [*causes, *found.causes], [*steps, found.next_step or ""]
     return replace(

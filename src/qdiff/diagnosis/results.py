@@ -92,6 +92,7 @@ class Diagnosis:
     choices: tuple[Choice, ...] = ()
     operations: tuple[Operation, ...] = ()
     reproducer: Reproducer | None = None
+    candidates: tuple[str, ...] = ()  # Of a bug with no cause: those that it resembles, best first.
 
     def noting(self, *evidence: str) -> "Diagnosis":
         return replace(self, evidence=(*self.evidence, *evidence))

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from qdiff.diagnosis.catalogue.faults import Fault
+from qdiff.diagnosis.catalogue.fixes import Fix
 from qdiff.diagnosis.catalogue.roundings import KnownRounding
+from qdiff.diagnosis.catalogue.variants import Conditions, Fault
 from qdiff.diagnosis.emulation.emulator import Call, Emulator
 from qdiff.diagnosis.statistics.effects import EffectsCache
 from qdiff.runs import Run
@@ -24,6 +25,14 @@ class Subject:
     allowed: frozenset[str]  # The roundings that the user accepts.
     cache: EffectsCache
     tokens_seen: bool = True  # Or the prompt's are only what the engine should have read.
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        return Conditions(self.model, tuple(tokens for tokens, _ in self.calls))
+
+    def step(self, fix: Fix) -> str:
+        """A fix, in the terms of the run's own engine."""
+        return fix.words(self.run.engine)
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:

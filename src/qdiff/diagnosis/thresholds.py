@@ -44,8 +44,11 @@ LEAST_ROW_NOISE = 0.5  # Of the median row's. A few draws can make a row look qu
 # A run's error over that of the emulation of its rounding: in the median row, and in the worst.
 RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
 RATIO_SLACK = 1.5  # Over the root of the rows: a few rows are a few draws, and so vary more.
-CLOSE_RATIO = 1.4  # The ratio up to which no other rounding need be tried.
-GROSS_RATIO = 6.0  # From this many times every common rounding's error, only a cache's is left.
+# The ratio past which an error is more than a rounding's. A bug as large as the noise gives 1.4.
+CLOSE_RATIO = 1.15
+KIN_RATIO = 6.0  # Roundings with as many bits differ in size by less than this factor.
+MIRROR_GAP = 0.15  # By how much a coarse rounding must correlate better than its mirror image.
+MIX_GAIN = 0.03  # What a second rounding must add to the correlation.
 # Correct engines correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
 # Bugs do at 0, give or take 0.09.
 CORRELATED, CORRELATED_STEADY = 0.2, 0.4
@@ -64,18 +67,38 @@ ENOUGH_ROWS, AMPLE_ROWS = 16, 40
 # Among roundings that fit, the correlation decides, less this much for a factor of e in size. A
 # common one has a lead, over the root of the rows, which is about a correlation's own error.
 SIZE_PENALTY, COMMON_LEAD = 0.3, 0.5
+
+# Mixtures
+
+FLIP_RATIO = 2.0  # By how much flipped routers raise a typical row's error, through the KV cache.
+FLIP_SHARE = 0.5  # The most that a flip moves its own row, over the logits' spread.
+ROUTER_PRECISION = 0.05  # The largest error of a router's logit under 8 bits, over their spread.
+
+# The shape of an error
+
 ONSET_RATIO = 2.0  # A row's error over the largest before it, from which it is a step.
+STEP_RATIO = 1.2  # The same for the medians on each side of a call's edge, beyond chance.
+GROWTH_RATIO = 1.6  # The last third's error over the first's, from which it grows.
+QUIET_RATIO = 5.0  # The rows before a step of this size are searched by themselves too.
 
 # The regression on a fault
 
 SIGNIFICANT = 4.5  # Standard errors. Dozens of hypotheses are tried on each run.
 SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
+LEAD = 2.5  # Standard errors from which a fault is worth fitting, or trying in fewer layers.
 SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a slope near 1.
 # A fault is ruled out if its slope is this many standard errors from 1, and this far.
 EXCLUDED = 3.0, 0.3
-# Shares of the squared error that a fault explains: one that only the right fault reaches; one
-# that it must reach if more than a rounding is left; that of a near miss; the least that counts.
-OVERWHELMING, SUBSTANTIAL, SUSPECT_SHARE, LEAST_SHARE = 0.9, 0.5, 0.25, 0.2
+# Shares of the squared error that a fault explains: all but the last digit of a fitted amount;
+# enough if the rest has 8-bit noise's size; enough if it has its pattern too; that of a near miss.
+NEARLY_ALL, OVERWHELMING, SUBSTANTIAL, SUSPECT_SHARE = 0.999, 0.9, 0.5, 0.25
+ROUGH_SHARE = 0.45  # A fault that rounds shares only the systematic part of its error.
+LEAST_ROWS = 4  # Fewer name only a fault that explains nearly all.
+LEAST_PROMISE = 0.2  # The share from which a fault is tried out of turn, and listed as a candidate.
+NARROWING_GAIN = 1.1  # Fewer calls or layers must raise that share by this factor.
+# A rival is fitted too if it has this much of the best fault's share. It loses by so many standard
+# errors.
+RIVAL_PROMISE, RIVAL_MARGIN = 0.5, 3.5
 # The numbers of a row are not quite independent, nor are rows, which share their keys and values.
 INFLATION = 2.0
 # In so few rows, much of the noise can be one attention score's, which lies along many a bug.
@@ -96,17 +119,26 @@ TRACEABLE = 10.0  # Times float32's error at position 0: the least that may be p
 NEAR_TIE = 4.0  # Standard deviations of a margin: one token in 30,000 is further by chance.
 # Samplers cut off the tail, usually after 40 or 50 tokens. A text with a rarer one was given.
 SAMPLED_RANK = 64
-GARBLED = 0.2  # The share of tokens too rare for any sampler, from which a text is garbage.
+WIDEST = 3.0  # No common rounding is this many times as noisy as Q8_0 activations.
 TELLING_LENGTH = 16  # Fewer tokens of ordinary text may all be likely ones, as a sampler's are.
 OFFSET_SLACK = 0.05  # Log-probabilities lose each row's offset, which changes a penalty a little.
-TEXT_GAIN = 4.0  # A fault must bring a text's tokens this many times nearer to the best ones.
 LEAST_TEMPERATURE = 0.6  # A small bug changes a text as a lower temperature does.
+# How much likelier a text must be under a cause than under a sampler, to name a bug or a rounding.
+# A sampled text reaches such odds once in so many times, at most.
+BUG_ODDS, ROUNDING_ODDS = 1e5, 1e3
+RIVAL_ODDS = 100.0  # The same against another fault.
+IMPLAUSIBLE = 1e-3  # A text is no sample if one at a temperature of 1 is as odd less often.
+LEANING = 1.5  # Standard deviations by which a text must favour a fault, for all of it to be tried.
+
+RUINED = 0.15  # The share of top tokens that a rounding changes, from which it needs a cure.
 
 # Taps. Their errors are relative.
 
 # What float32 gives: in a few steps, and in a long sum taken in any order. Or this many times what
 # emulated float32 gives, if that is more.
 STEP_TOLERANCE, SUM_TOLERANCE, ORDER_SLACK = 2e-6, 1e-5, 8.0
+# For each position and each value of a head: ggml gets RoPE's frequencies by repeated products.
+ANGLE_TOLERANCE = 1e-9
 # Narrow floats round each step inside an operation too: above all, attention's scores. A sum that
 # is kept in f16 is rounded once for each term.
 NARROW_SLACK, ATTENTION_SLACK, HALF_SUM_SLACK = 4.0, 16.0, 1.5
@@ -117,7 +149,9 @@ BETTER_FIT = 0.9  # A later rounding replaces an earlier one if it leaves less t
 STANDS_OUT = 3.0
 # The numbers of a row of attention come from a few scores. So many count as one.
 DEPENDENT_NUMBERS = 16
-OPERATION_SHARE = 0.6  # The share of an operation's squared error for which a bug is named.
+# The shares of an operation's squared error for which a bug is named: if it leaves no more than a
+# rounding would, and whatever it leaves.
+OPERATION_SHARES = 0.6, 0.99
 TIGHT = 1e-2  # An unexplained error below which taps say more than the logits' statistics.
 
 # Two runs

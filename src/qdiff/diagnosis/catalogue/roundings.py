@@ -2,29 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
-import numpy as np
-
-from qdiff.arrays import Floats
-from qdiff.diagnosis.emulation.emulator import F32_NUMERICS
-from qdiff.diagnosis.emulation.forward import Change, Forward, unchanged
-from qdiff.files.formats import IQ4_LEVELS
-from qdiff.files.tensor import Tensor
-from qdiff.graph import Attention, MatMul, Node, Op, Quantize, Round
-from qdiff.graph.weights import Weights
-from qdiff.numerics.presets import NUMERICS
-from qdiff.numerics.rotation import Rotation
-from qdiff.numerics.rounding import (
-    BFLOAT,
-    HALF,
-    INT16,
-    Q4_0,
-    Q8_0,
-    BlockRounding,
-    FloatRounding,
-    Rounding,
+from qdiff.diagnosis.catalogue import fixes
+from qdiff.diagnosis.catalogue.caches import RoundedCache, in_numpy
+from qdiff.diagnosis.catalogue.quantizers import (
+    WHOLE_ROW,
+    Affine,
+    Anchored,
+    Float8,
+    Quantizer,
+    Uneven,
 )
+from qdiff.diagnosis.catalogue.rope import narrow_angles
+from qdiff.diagnosis.emulation.emulator import F32_NUMERICS
+from qdiff.diagnosis.emulation.forward import Angles, Change, Forward, unchanged
+from qdiff.graph import ExpertMatMul, MatMul, Quantize, Round
+from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.rounding import BFLOAT, HALF, INT16, Q4_0, Q8_0, FloatRounding, Rounding
 from qdiff.numerics.rules import MatMulRule, Numerics
 
 ACTIVATIONS = "activation-quantization"
@@ -32,6 +27,11 @@ HALF_PRECISION = "half-precision"
 CACHE = "cache-quantization"
 ORDER = "summation-order"
 ROUNDING_CAUSES = (ACTIVATIONS, HALF_PRECISION, CACHE, ORDER)
+CURES = {
+    ACTIVATIONS: fixes.WIDER_ACTIVATIONS,
+    HALF_PRECISION: fixes.WIDER_FLOATS,
+    CACHE: fixes.WIDER_CACHE,
+}
 
 
 @dataclass(frozen=True)
@@ -47,116 +47,98 @@ class KnownRounding:
     # Whether two engines that round so share most of their error. Rounded activations are chaotic.
     steady: bool = False
     traceable: bool = False  # Its steps are so coarse that few values are near a tie.
+    # It blurs the model as many bugs do, so it must fit better than its own mirror image.
+    coarse: bool = False
+    # Roundings of about one size. The rest are tried only if the first has about the run's.
+    kin: str | None = None
 
 
 def _rule(name: str, rule: MatMulRule) -> Numerics:
     return replace(F32_NUMERICS, name=name, matmul=lambda *_: rule)
 
 
-def float32_angles(rotation: Rotation, start: int, count: int) -> Floats:
-    """Engines multiply the position by the frequency in float32."""
-    cosines, sines = np.split(rotation.angles(1, 1), 2, axis=1)
-    speeds, gain = np.arctan2(sines, cosines).astype(np.float32), np.hypot(sines, cosines)
-    angles = np.arange(start, start + count, dtype=np.float32)[:, None] * speeds
-    return np.hstack([np.cos(angles) * gain, np.sin(angles) * gain])
-
-
 def _throughout(rounding: FloatRounding, forward: Forward) -> Forward:
-    return forward.then(lambda node: [] if isinstance(node.op, Quantize) else [Round(rounding)])
+    nodes = forward.graph.nodes
+    routes = {
+        node.inputs[1] for node in nodes if isinstance(node.op, ExpertMatMul)
+    }  # They hold ids.
+    whole = routes | {node.name for node in nodes if isinstance(node.op, Quantize)}
+    return forward.then(lambda node: [] if node.name in whole else [Round(rounding)])
 
 
-def eight_bit_floats(forward: Forward) -> Forward:
-    """8-bit activations, kept as floats so that any bug can be put on top."""
-    read = {node.inputs[0] for node in forward.graph.nodes if isinstance(node.op, MatMul)}
-    return forward.then(lambda node: [Round(Q8_0)] * (node.name in read))
+def rounded_activations(rounding: Rounding, forward: Forward) -> Forward:
+    """They stay floats, so that any bug can be put on top."""
+    read = {node.inputs[0] for node in forward.graph.nodes if node.op.matrices}
+    return in_numpy(forward.then(lambda node: [Round(rounding)] * (node.name in read)))
 
 
-@cache
-def _hadamard(width: int, size: int) -> MatMul:
-    """Mixes each run of `size` values. It is its own inverse."""
-    matrix = np.ones((1, 1))
-    while len(matrix) < size:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / np.sqrt(2)
-    return MatMul(Weights(Tensor.from_floats("hadamard", np.kron(np.eye(width // size), matrix))))
+def _activations() -> Iterator[KnownRounding]:
+    for kind in (Quantizer("int8"), Float8("FP8")):
+        for block in (WHOLE_ROW, 128, 64, 32):
+            name = f"{kind.name} activations by {f'groups of {block}' if block else 'token'}"
+            change = partial(rounded_activations, replace(kind, block=block))
+            kin = f"{kind.name} groups" if block else None
+            coarse = isinstance(kind, Float8) or not block
+            yield KnownRounding(name, (ACTIVATIONS,), F32_NUMERICS, change, coarse=coarse, kin=kin)
 
 
-def _cache(
-    queries: Rounding | None, keys: Rounding, values: Rounding, rotated: bool, forward: Forward
-) -> Forward:
-    """A quantized cache. Recent llama.cpp rotates each head first, which evens out its values."""
-
-    cached: set[str] = set()
-
-    def stored(name: str, x: Node, rounding: Rounding | None, size: int) -> list[Node]:
-        ops: list[Op] = [Round(rounding)] if rounding else []
-        if ops and rotated and size >= 64:
-            ops = [_hadamard(x.width, size), *ops, _hadamard(x.width, size)]
-        nodes = [x]
-        for op in ops:
-            nodes.append(Node(f"{name}.{len(nodes)}", op, (nodes[-1].name,), x.width))
-        return nodes
-
-    def rewrite(node: Node) -> list[Node]:
-        if not isinstance(node.op, Attention):
-            return [node]
-        q, k, v = (forward.graph.named[name] for name in node.inputs)
-        size = node.op.head_size & -node.op.head_size
-        qs = stored(f"{node.name}~queries", q, queries, size)
-        ks = stored(f"{node.name}~keys", k, keys, size)
-        vs = stored(f"{node.name}~values", v, values, min(size, 64))
-        cached.update(x.name for x in (*ks[1:], *vs[1:]))
-        inputs = qs[-1].name, ks[-1].name, vs[-1].name
-        return [*qs[1:], *ks[1:], *vs[1:], replace(node, inputs=inputs)]
-
-    return replace(forward.rewrite(rewrite), cached=frozenset(cached)).compute(
-        Round, lambda op, _, x: op.rounding.floats(x), lambda op: isinstance(op.rounding, _Levels)
+def _cache(words: str, cache: RoundedCache, bits: int) -> KnownRounding:
+    name = words + " that the first call does not read" * cache.unread_at_first
+    return KnownRounding(
+        name, (CACHE,), F32_NUMERICS, cache, steady=bits == 8, coarse=bits < 8, kin=f"{bits} bits"
     )
 
 
-@dataclass(frozen=True)
-class _Levels(BlockRounding):
-    """Cache formats that no back end rounds to: with a minimum, or IQ4_NL's uneven steps."""
-
-    def floats(self, x: Floats) -> Floats:
-        blocks = x.reshape(-1, self.block)
-        if self.name == "IQ4_NL":
-            extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1)
-            scaled = np.nan_to_num(blocks / extreme * IQ4_LEVELS[0])
-            edges = (IQ4_LEVELS[1:].astype(np.float32) + IQ4_LEVELS[:-1]) / 2
-            codes = IQ4_LEVELS[np.searchsorted(edges, scaled)].astype(np.float32)
-            weighted = np.square(blocks) * codes
-            scale = (weighted * blocks).sum(1) / (weighted * codes).sum(1)
-            return (np.nan_to_num(scale)[:, None] * codes).reshape(x.shape)
-        least = blocks.min(1, keepdims=True)
-        step = (blocks.max(1, keepdims=True) - least) / self.limit
-        return (np.rint(np.nan_to_num((blocks - least) / step)) * step + least).reshape(x.shape)
-
-
 def _caches() -> Iterator[KnownRounding]:
-    q4_1, q5_1, iq4_nl = _Levels("Q4_1", limit=15), _Levels("Q5_1", limit=31), _Levels("IQ4_NL")
-    q5_0 = replace(Q4_0, name="Q5_0", limit=16)
-    for keys, values, rotated in (
-        *((kind, kind, rotated) for kind in (Q8_0, Q4_0, q4_1) for rotated in (True, False)),
-        *((kind, kind, True) for kind in (q5_0, q5_1, iq4_nl)),
-        (Q8_0, Q4_0, True),
+    """`bits` is how fine the steps are: FP8's are those of a 5-bit integer."""
+    q4_1, q5_1 = Affine("Q4_1", limit=15), Affine("Q5_1", limit=31)
+    for kind, bits in ((Q8_0, 8), (Q4_0, 4), (q4_1, 4)):
+        yield _cache(f"a rotated {kind.name} cache", RoundedCache(kind, kind, rotated=True), bits)
+        yield _cache(f"a {kind.name} cache", RoundedCache(kind, kind), bits)
+    for kind, bits in ((replace(Q4_0, name="Q5_0", limit=16), 5), (q5_1, 5), (Uneven("IQ4_NL"), 4)):
+        yield _cache(f"a rotated {kind.name} cache", RoundedCache(kind, kind, rotated=True), bits)
+    yield _cache("a rotated Q8_0 cache with Q4_0 values", RoundedCache(Q8_0, Q4_0, rotated=True), 5)
+    for bits in (8, 4):
+        kind = Anchored(f"{bits}-bit", 64, 2**bits - 1)
+        yield _cache(f"a cache of {bits} bits as in MLX", RoundedCache(kind, kind), bits)
+    for kind, bits in (
+        (Quantizer("int8", WHOLE_ROW), 8),
+        (Affine("uint8", WHOLE_ROW, 255), 8),
+        (Float8("FP8", WHOLE_ROW, scaled=False), 5),
     ):
-        name = f"a{' rotated' * rotated} {keys.name} cache"
-        name += f" with {values.name} values" * (values != keys)
-        change = partial(_cache, None, keys, values, rotated)
-        yield KnownRounding(name, (CACHE,), F32_NUMERICS, change, steady=values == Q8_0)
+        for is_late in (False, True):
+            cache = RoundedCache(kind, kind, unread_at_first=is_late)
+            yield _cache(f"a cache in {kind.name}", cache, bits)
+    e5m2 = Float8("FP8", WHOLE_ROW, 57344, mantissa=2, least_exponent=-14, scaled=False)
+    yield _cache("a cache in FP8 (E5M2)", RoundedCache(e5m2, e5m2), 4)
 
 
 def _caches_beside_activations() -> Iterator[KnownRounding]:
     """A Q8_0 cache can be as noisy as rounded activations, so each would blur the other's sign."""
     for rotated in (True, False):
         name = f"a{' rotated' * rotated} Q8_0 cache and activations in the weights' float type"
-        change = partial(_cache, Q8_0, Q8_0, Q8_0, rotated)  # On a CPU, ggml rounds queries too.
+        change = RoundedCache(Q8_0, Q8_0, Q8_0, rotated)  # On a CPU, ggml rounds queries too.
         yield KnownRounding(name, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
     cuda = replace(NUMERICS["llamacpp-cuda"], cache="f32", query_rounding=None)
     for device, numerics, queries in (("a CPU", _WIDE_CPU, Q8_0), ("CUDA", cuda, None)):
         name = f"8-bit activations as in ggml on {device}, and a rotated Q8_0 cache"
-        change = partial(_cache, queries, Q8_0, Q8_0, True)
+        change = RoundedCache(Q8_0, Q8_0, queries, rotated=True)
         yield KnownRounding(name, (ACTIVATIONS, CACHE), numerics, change, quantized=True)
+
+
+def _narrow_parts() -> Iterator[KnownRounding]:
+    def table(narrow: FloatRounding) -> Angles:
+        return lambda *span: narrow.floats(narrow_angles(None, None)(*span))
+
+    for narrow, name in ((HALF, "f16"), (BFLOAT, "BF16")):
+        late = RoundedCache(narrow, narrow, unread_at_first=True)
+        for words, change in (
+            (f"a cache in {name} that the first call does not read", late),
+            (f"RoPE's tables in {name}", partial(Forward.with_angles, angles=table(narrow))),
+        ):
+            yield replace(_half(words, F32_NUMERICS, change, steady=True), narrow=narrow)
+    change = partial(Forward.with_angles, angles=narrow_angles(HALF, None))
+    yield _half("RoPE's frequencies in f16", F32_NUMERICS, change, steady=True)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]
@@ -184,7 +166,7 @@ FLOAT32 = KnownRounding(
     "float32",
     (ORDER,),
     _rule("float32", MatMulRule(span=32)),
-    lambda forward: replace(forward, angles=float32_angles),
+    partial(Forward.with_angles, angles=narrow_angles(None, None)),
 )
 EIGHT_BIT = replace(_eight("8-bit activations", _rule("8-bit", MatMulRule(Q8_0))), quantized=None)
 EXACT = KnownRounding("16-bit integer activations", (ACTIVATIONS,), NUMERICS["exact"], steady=True)
@@ -193,6 +175,8 @@ PROBES = tuple(
     _rule(f"probe {limit}", MatMulRule(replace(INT16, name="probe", limit=limit)))
     for limit in (1009, 1201, 1399, 1601)
 )
+# Four times 8-bit noise, which flips a router wherever that noise well might.
+FLIPPING = _rule("flipping", MatMulRule(replace(INT16, name="probe", limit=31)))
 
 COMMON = (
     FLOAT32,
@@ -223,6 +207,8 @@ RARE = (
         quantized=False,
         narrow=BFLOAT,
     ),
+    replace(_half("BF16 activations", _rule("BF16", MatMulRule(BFLOAT))), narrow=BFLOAT),
+    _half("f16 activations", _rule("f16 activations", MatMulRule(HALF))),
     _half("f16 sums in batches", _VULKAN),
     _half("f16 sums of single products in batches", _VULKAN, _single_products),
     replace(_eight("8-bit activations outside batches", _BLAS), traceable=False),
@@ -231,7 +217,9 @@ RARE = (
     ),
     _eight("8-bit activations as in ggml on CUDA", NUMERICS["llamacpp-cuda"]),
     _eight("8-bit activations as in candle on CUDA", NUMERICS["candle-cuda"]),
+    *_narrow_parts(),
     *_caches(),
     *_caches_beside_activations(),
+    *_activations(),
 )
 ROUNDINGS = (*COMMON, *(replace(rounding, common=False) for rounding in RARE))

@@ -1,6 +1,6 @@
 """Runs changed passes: natively, but for the operations that a pass computes in NumPy."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -10,13 +10,14 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Program, Segment
-from qdiff.diagnosis.emulation.forward import Forward
+from qdiff.diagnosis.emulation.forward import Change, Forward
 from qdiff.engine.runner import Feed, Runner
 from qdiff.families.forward import angle_inputs
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import Graph, Input, Node
+from qdiff.graph import Graph, Input, Node, Quantize, Route
 from qdiff.numerics import exact
-from qdiff.numerics.presets import NUMERICS
+from qdiff.numerics.presets import LLAMA_CPP, NUMERICS
+from qdiff.numerics.rotation import Rotation
 from qdiff.numerics.rules import Numerics
 from qdiff.numerics.setup import Setup
 from qdiff.text.tokenizer import Tokenizer
@@ -30,12 +31,15 @@ Call = tuple[int, int]  # The tokens of one of an engine's calls, and how many g
 class Emulator:
     """One model under any numerics. All of them share one copy of the weights."""
 
-    def __init__(self, file: ModelFile, threads: int | None = None) -> None:
-        self.file = file
+    def __init__(
+        self, file: ModelFile, threads: int | None = None, as_llama_cpp: bool = False
+    ) -> None:
+        self.file, self._emulates = file, LLAMA_CPP if as_llama_cpp else None
         self._backend = open_backend(Setup(F32_NUMERICS), threads)
         self._runners: dict[Numerics, Runner] = {}
         self.architecture = self.runner(F32_NUMERICS).architecture
         self.graph = self.runner(F32_NUMERICS).graph()
+        self.routers = [node.name for node in self.graph.nodes if isinstance(node.op, Route)]
         self._rotations = {name: r for r, name in angle_inputs(self.architecture).items()}
 
     @cached_property
@@ -44,7 +48,8 @@ class Emulator:
 
     def runner(self, numerics: Numerics) -> Runner:
         if numerics not in self._runners:
-            setup = Setup(numerics)
+            # A preset would bring its engine's dialect, and all must share one.
+            setup = Setup(replace(numerics, emulates=self._emulates))
             backend = open_backend(setup) if numerics == REFERENCE else self._backend
             self._runners[numerics] = Runner(self.file, setup, backend)
         return self._runners[numerics]
@@ -65,22 +70,20 @@ class Emulator:
         self,
         numerics: Numerics,
         calls: Sequence[Call],
-        change: Callable[[Forward], Forward],
+        change: Change,
         tokens: Sequence[int],
         inputs: Mapping[str, Floats] | None = None,
     ) -> dict[str, Floats]:
         """The changed pass's outputs for every token. `inputs` have a row for each token."""
         runner = self.runner(numerics)
-        graphs = self.graphs(numerics, calls)
-        forwards = [change(Forward(graph).for_all_tokens()) for graph, _ in graphs]
-        counts, extra = [count for _, count in graphs], len(forwards[0].prefix)
-        counts[0] += extra
-        tokens = [*forwards[0].prefix, *tokens]
+        forwards = list(_forwards(self.graphs(numerics, calls), calls[0][0], change, len(tokens)))
+        extra = len(forwards[0][0].prefix)
+        tokens = [*forwards[0][0].prefix, *tokens]
 
         cache, memory = runner.new_cache(len(tokens)), {}  # type: ignore[var-annotated]
         steps, start = [], 0
-        for forward, count in zip(forwards, counts, strict=True):
-            stages, end = list(_stages(forward, runner)), start + count
+        for forward, end in forwards:
+            stages, end = list(_stages(forward, runner)), end + extra
             while start < end:
                 size = min(end - start, runner.backend.step_tokens)
                 feed = Feed(cache, start, tokens[start : start + size], size)
@@ -108,7 +111,8 @@ class Emulator:
                 if node.name in given:
                     x = given[node.name][feed.start : feed.start + count]
                 elif source in self._rotations:
-                    x = forward.angles(self._rotations[source], feed.start, count)
+                    angles = forward.angles.get(node.name, Rotation.angles)
+                    x = angles(self._rotations[source], feed.start, count)
                 else:
                     x = runner.inputs([feed])[source]
                 x = np.ascontiguousarray(x, runner.dtype)
@@ -116,17 +120,36 @@ class Emulator:
         return values
 
 
+def _forwards(
+    graphs: Sequence[tuple[Graph, int]], first_call: int, change: Change, tokens: int
+) -> Iterator[tuple[Forward, int]]:
+    """Each changed pass and the position where it ends. The tokens may stop before the calls do."""
+    start = end = 0
+    for graph, count in graphs:
+        end = min(end + count, tokens)
+        while start < end:
+            forward = change(Forward(graph, start, first_call).for_all_tokens())
+            start = min(forward.until or end, end)
+            yield forward, start
+
+
 def _stages(forward: Forward, runner: Runner) -> Iterator[tuple[Program | Node, Sequence[str]]]:
     """The pass as programs and NumPy nodes, in order, each with the names that it reads."""
     graph = forward.graph
-    working = [(i, node) for i, node in enumerate(graph.nodes) if not isinstance(node.op, Input)]
+    # Blocks of integers cannot leave a program, so each program that reads them makes them anew.
+    blocks = {node.name: node for node in graph.nodes if isinstance(node.op, Quantize)}
+    last_use = dict(graph.last_use)
+    for name, node in blocks.items():
+        last_use[node.inputs[0]] = max(last_use[node.inputs[0]], last_use[name])
+    working = [(i, n) for i, n in enumerate(graph.nodes) if not isinstance(n.op, Input | Quantize)]
     for in_numpy, group in groupby(working, lambda item: item[1].name in forward.functions):
-        indices, nodes = zip(*group, strict=True)
+        indices, own = zip(*group, strict=True)
         if in_numpy:
-            yield from ((node, node.inputs) for node in nodes)
+            yield from ((node, node.inputs) for node in own)
             continue
-        made = {node.name for node in nodes}
+        made = {x for node in own for x in (node.name, *(y for y in node.inputs if y in blocks))}
+        nodes = [node for node in graph.nodes if node.name in made]
         read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
         inputs = [replace(graph.named[name], op=Input(), inputs=()) for name in read]
-        kept = tuple(node.name for node in nodes if graph.last_use[node.name] > indices[-1])
-        yield runner.backend.compile(Graph((*inputs, *nodes), kept, graph.arithmetic)), read
+        kept = tuple(node.name for node in own if last_use[node.name] > indices[-1])
+        yield runner.backend.compile(replace(graph, nodes=(*inputs, *nodes), outputs=kept)), read

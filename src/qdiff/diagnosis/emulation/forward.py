@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
-from qdiff.graph import Graph, Input, Last, Node, Op
+from qdiff.graph import Graph, Input, Last, Node, Op, Rope
 from qdiff.numerics.rotation import Rotation
 
 Kind = TypeVar("Kind", bound=Op)
@@ -20,7 +21,12 @@ Angles = Callable[[Rotation, int, int], Floats]
 @dataclass(frozen=True)
 class Forward:
     graph: Graph
-    angles: Angles = Rotation.angles
+    start: int = 0  # The position of the first token that it runs on.
+    first_call: int = 0  # The tokens in the engine's first call.
+    until: int | None = None  # From this position on, the change is asked for another pass.
+    layers: frozenset[int] | None = None  # The layers that changes reach, if not all.
+    part: str = ""  # They reach only the nodes that have this in their names.
+    angles: Mapping[str, Angles] = field(default_factory=dict)  # For these inputs.
     functions: Mapping[str, Function] = field(default_factory=dict)  # In place of these nodes.
     prefix: tuple[int, ...] = ()  # Tokens that are fed first, and whose rows are dropped.
     cached: frozenset[str] = frozenset()  # The nodes that round keys and values for the cache.
@@ -30,6 +36,18 @@ class Forward:
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
 
+    def reached(self, kind: type[Op]) -> dict[str, Node]:
+        """The nodes of a kind that a change is to reach."""
+        return {
+            node.name: node
+            for node in self.graph.nodes
+            if isinstance(node.op, kind) and self.part in node.name
+            if self.layers is None or split_tap(node.name)[0] in self.layers
+        }
+
+    def only(self, part: str, change: "Change") -> "Forward":
+        return replace(change(replace(self, part=part)), part=self.part)
+
     def rewrite(self, rewrite: Callable[[Node], Collection[Node]]) -> "Forward":
         """Put any number of nodes in the place of each."""
         nodes = tuple(new for node in self.graph.nodes for new in rewrite(node))
@@ -37,8 +55,11 @@ class Forward:
 
     def alter(self, kind: type[Kind], alter: Callable[[Kind], Op]) -> "Forward":
         """Change every operation of a kind."""
+        chosen = self.reached(kind)
         return self.rewrite(
-            lambda node: [replace(node, op=alter(node.op)) if isinstance(node.op, kind) else node]
+            lambda node: [
+                replace(node, op=alter(cast(Kind, node.op))) if node.name in chosen else node
+            ]
         )
 
     def compute(
@@ -48,33 +69,47 @@ class Forward:
         where: Callable[[Kind], bool] = lambda op: True,
     ) -> "Forward":
         """Run operations of a kind as `function(op, segment, *inputs)`."""
-
-        def bound(op: Op) -> Function:
-            return lambda segment, *inputs: function(op, segment, *inputs)
-
-        chosen = {
-            node.name: bound(node.op)
-            for node in self.graph.nodes
-            if isinstance(node.op, kind) and where(node.op)
-        }
+        nodes = (node for node in self.reached(kind).values() if where(cast(Kind, node.op)))
+        chosen = {node.name: partial(function, node.op) for node in nodes}
         return replace(self, functions={**self.functions, **chosen})
 
     def rotate(self, alter: Callable[[Rotation], Rotation]) -> "Forward":
-        return replace(self, angles=lambda rotation, *span: self.angles(alter(rotation), *span))
+        return self.with_angles(lambda rotation, *span: alter(rotation).angles(*span))
+
+    def with_angles(self, angles: Angles, ending: str = "") -> "Forward":
+        """Give other angles to each RoPE whose name has this ending."""
+        chosen = {name: node for name, node in self.reached(Rope).items() if name.endswith(ending)}
+        copies = {node.inputs[1]: f"{node.inputs[1]}~changed" for node in chosen.values()}
+
+        def rewrite(node: Node) -> list[Node]:
+            if node.name in chosen:
+                return [replace(node, inputs=(node.inputs[0], copies[node.inputs[1]]))]
+            return [node, replace(node, name=copies[node.name])] if node.name in copies else [node]
+
+        return replace(
+            self.rewrite(rewrite),
+            angles={**self.angles, **dict.fromkeys(copies.values(), angles)},
+            origins={**self.origins, **{new: self.origin(old) for old, new in copies.items()}},
+        )
 
     def then(self, ops: Callable[[Node], Collection[Op]]) -> "Forward":
         """Pass each node's value through more operations. The last one takes its name."""
-        origins = dict(self.origins)
+        moved: dict[str, str] = {}
 
         def chain(node: Node) -> list[Node]:
             nodes = [node]
             for count, op in enumerate(ops(node)):
                 nodes[-1] = replace(nodes[-1], name=f"{node.name}~{len(self.graph.nodes)}.{count}")
-                origins[nodes[-1].name] = self.origin(node.name)
+                moved.setdefault(node.name, nodes[-1].name)
                 nodes.append(Node(node.name, op, (nodes[-1].name,), node.width))
             return nodes
 
-        return replace(self.rewrite(chain), origins=origins)
+        return replace(
+            self.rewrite(chain),
+            angles={moved.get(name, name): x for name, x in self.angles.items()},
+            functions={moved.get(name, name): x for name, x in self.functions.items()},
+            origins={**self.origins, **{new: self.origin(old) for old, new in moved.items()}},
+        )
 
     def for_all_tokens(self) -> "Forward":
         """Without the nodes that drop tokens, so that every value has a row for each."""
@@ -89,9 +124,11 @@ class Forward:
         return replace(self, graph=replace(graph, nodes=inputs + graph.nodes).part(outputs))
 
     def _reading(self, sources: Mapping[str, str]) -> "Forward":
-        return self.rewrite(
-            lambda node: [replace(node, inputs=tuple(sources.get(x, x) for x in node.inputs))]
-        )
+        def read(node: Node) -> list[Node]:
+            inputs = tuple(sources.get(x, x) for x in node.inputs)
+            return [node if inputs == node.inputs else replace(node, inputs=inputs)]
+
+        return self.rewrite(read)
 
 
 Change = Callable[[Forward], Forward]
@@ -101,6 +138,14 @@ def unchanged(forward: Forward) -> Forward:
     return forward
 
 
+def split_tap(name: str) -> tuple[int | None, str]:
+    """A node's layer, and its name within the layer."""
+    if not name.startswith("blk."):
+        return None, name
+    _, layer, op = name.split(".", 2)
+    return int(layer), op
+
+
 def given(tap: str) -> str:
     return f"{tap}~given"
 
@@ -108,6 +153,6 @@ def given(tap: str) -> str:
 def remembered(segment: Segment, key: Any, rows: Floats) -> Floats:
     """`rows` after those that earlier steps gave under `key`."""
     if segment.start:
-        rows = np.concatenate([segment.cache[key], rows])
+        rows = np.concatenate([segment.cache[key][: segment.start], rows])
     segment.cache[key] = rows
     return rows

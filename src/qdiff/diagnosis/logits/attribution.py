@@ -1,28 +1,33 @@
 """Finds the simplest decomposition of a run's error: a known rounding, and any bugs beside it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Conditions, Variant, block_decoding
 from qdiff.diagnosis.catalogue.roundings import FLOAT32
+from qdiff.diagnosis.catalogue.variants import Variant
+from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Hypothesis, Status
-from qdiff.diagnosis.statistics.fit import (
-    RoundingFit,
-    RoundingFitter,
-    best_fit,
-    is_gross,
-    is_settled,
-    onset,
-)
+from qdiff.diagnosis.statistics.fit import RoundingFit, RoundingFitter, best_fit, is_settled
 from qdiff.diagnosis.statistics.projection import Error
-from qdiff.diagnosis.statistics.regression import FaultSearch, Regression, dot, row_dots
+from qdiff.diagnosis.statistics.regression import Regression, dot
 from qdiff.diagnosis.statistics.retrace import Trace
+from qdiff.diagnosis.statistics.search import FaultSearch
+from qdiff.diagnosis.statistics.shape import Shape, shape_of
 from qdiff.diagnosis.subject import Subject
-from qdiff.diagnosis.thresholds import CORRELATED_STEADY, OVERWHELMING, SUBSTANTIAL, TRACEABLE
+from qdiff.diagnosis.thresholds import (
+    FEW_ROWS,
+    LEAST_ROWS,
+    NEARLY_ALL,
+    OVERWHELMING,
+    QUIET_RATIO,
+    ROUGH_SHARE,
+    SUBSTANTIAL,
+    TRACEABLE,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Decomposition:
     rounding_fits: list[RoundingFit]  # Of `rest`.
     fit: RoundingFit | None
     trace: Trace | None = None
+    rivals: tuple[Regression, ...] = ()  # Other faults that fit as well as the first of `bugs`.
 
     def rules_out(self, test: Regression) -> bool:
         """Whether position 0 shows that the engine does not have this bug."""
@@ -42,64 +48,75 @@ class Decomposition:
 
 class Attribution:
     def __init__(self, subject: Subject, seen: Observation) -> None:
-        self.subject, self.seen, self.effects, self.projection = (
-            subject,
-            seen,
-            seen.effects,
-            seen.projection,
+        self.subject, self.seen = subject, seen
+        self.effects, self.projection = seen.effects, seen.projection
+        self.fitter = RoundingFitter(
+            self.effects, subject.roundings, subject.calls, subject.conditions.edges, seen.precision
         )
-        self.fitter = RoundingFitter(self.effects, subject.roundings, subject.calls, seen.precision)
+        self.conditions = subject.conditions
+        self.shape = Shape()
+        # A bug that flipped the same near tie as a correct engine would seem to explain its error.
+        self.may_be_flips = self.fitter.may_be_flips(seen.error)
         self.tests: list[Regression] = []
-
-    @cached_property
-    def conditions(self) -> Conditions:
-        error = self.effects.whiten(self.seen.error)
-        row = onset(np.sqrt(row_dots(error, error)))
-        position = row and int(self.projection.positions[row])
-        return Conditions(self.subject.model, len(self.subject.run.tokens), position)
+        self.leads: list[Regression] = []
+        self._weighed: dict[tuple[Variant, bool], Decomposition | None] = {}
 
     def decompose(self) -> Decomposition:
         """The simplest one. Each step is taken only if the last one failed."""
         plain = self._with_rounding((), self.seen.error)
         if plain.fit and plain.fit.rounding is FLOAT32 and not self.fitter.stored_as:
             return plain
-        search = self._first_search(plain)
-        found = self._with_faults(search, plain)
-        if not found and not is_settled(plain.rounding_fits):
-            bugs_first = is_gross(plain.rounding_fits)  # The order only saves time.
-            if not bugs_first:
-                plain = self._with_rounding((), self.seen.error, rare=True)
-            # A 4-bit cache blurs attention, as many bugs do, so a faint sign of one settles little.
-            if not is_settled(plain.rounding_fits, beyond=CORRELATED_STEADY):
-                faults = self.subject.faults
-                if is_settled(plain.rounding_fits):  # Misread weights are slow, and blur nothing.
-                    faults = tuple(fault for fault in faults if fault is not block_decoding)
-                search.try_all(faults, self.conditions)
-                found = self._with_faults(search, plain)
-            if not found and bugs_first:
-                plain = self._with_rounding((), self.seen.error, rare=True)
-            if not found and is_settled(plain.rounding_fits):
-                search = self._first_search(plain)
-            found = found or self._with_faults(search, plain, rare=True)
-        self.tests += search.tests
-        return found or self._retraced(plain)
+        sizes = self.effects.noise_units(self.seen.error)
+        self.shape = shape_of(sizes, self.projection.positions, self.conditions.edges)
+        self.conditions = replace(self.conditions, onset=self.shape.step)
 
-    def _first_search(self, plain: Decomposition) -> FaultSearch:
-        """The subtle bugs, and any amount of those that show."""
-        search = self._search(plain)
-        search.try_subtle(self.subject.faults, self.conditions)
-        for fault in {t.fault: None for t in search.tests if t.significant}:
-            if not search.best or search.best.explained < OVERWHELMING:
-                search.pursue(fault, self.conditions)
+        search = self._subtle_search(plain)
+        found = self._named(search, plain)
+        if not found and not is_settled(plain.rounding_fits):
+            plain = self._with_rounding((), self.seen.error, rare=True)
+            search = self._subtle_search(plain)
+            found = self._named(search, plain)
+        if not found and not is_settled(plain.rounding_fits):
+            found = next(
+                filter(None, (self._named(search, plain) for _ in self._widen(search))), None
+            )
+        if not found and not plain.fit:
+            found = self._named(search, plain, last=True)
+        self.tests, self.leads = search.tests, search.leads
+        return found or self._before_the_step(plain) or self._retraced(plain)
+
+    def _widen(self, search: FaultSearch) -> Iterator[None]:
+        """An error that starts somewhere is first put down to a kernel that takes over there."""
+        faults, step = self.subject.faults, self.shape.step
+        if step in self.conditions.edges:
+            yield from search.try_all(faults, Scope(step))
+        if step not in self.conditions.edges or not self._is_right_before(step):
+            yield from search.try_all(faults)
+        yield from search.narrow()
+
+    def _is_right_before(self, position: int) -> bool:
+        before = self.projection.positions < position
+        return before.sum() >= FEW_ROWS and self.fitter.may_be_noise(self.seen.error, before)
+
+    def _subtle_search(self, parts: Decomposition, before: int | None = None) -> FaultSearch:
+        search = self._search(parts, before)
+        search.try_subtle(self.subject.faults)
         return search
+
+    def _before_the_step(self, plain: Decomposition) -> Decomposition | None:
+        """A prompt that ran in floats shows bugs that the noise of decoding would drown."""
+        if self.shape.step not in self.conditions.edges or self.shape.ratio < QUIET_RATIO:
+            return None
+        search = self._subtle_search(plain, self.shape.step)
+        self.tests += search.tests
+        return self._named(search, plain, last=True)
 
     def _retraced(self, plain: Decomposition) -> Decomposition:
         """Position 0 may settle the bugs that 8-bit noise hides from the statistics."""
         seen, projection = self.seen, self.projection
-        is_visible = (
-            seen.full is not None and not seen.precision.kind and projection.positions[0] == 0
-        )
-        if not (is_visible and plain.fit and plain.fit.rounding.traceable):
+        is_visible = seen.full is not None and not seen.precision.kind
+        is_visible &= not self.subject.model.graph.state_bytes  # Replicas would share the state.
+        if not (is_visible and projection.positions[0] == 0 and plain.fit):
             return plain
         floor = TRACEABLE * projection.sizes(plain.rounding_fits[0].error)[0]
         tests = {
@@ -108,7 +125,7 @@ class Attribution:
             if test.variant.subtle and not test.excluded and not test.variant.rough
             if projection.sizes(self._effect(test))[0] > floor
         }
-        if not tests:
+        if not (tests and plain.fit.rounding.traceable):
             return plain
         roundings = [rounding for rounding in self.subject.roundings if rounding.traceable]
         trace = self.subject.cache.replicas(self.effects.tokens[0], projection).retrace(
@@ -131,62 +148,94 @@ class Attribution:
             bugs, rest, rounding_fits, best_fit(allowed) or best_fit(rounding_fits)
         )
 
-    def _search(self, parts: Decomposition) -> FaultSearch:
-        """The part of the error that a known rounding predicts is taken away first."""
-        error = self.effects.whiten(parts.rest)
-        draws = [
-            self.effects.whiten(match.error) for match in parts.rounding_fits if match.correlated
-        ]
-        draws = [draw for draw in draws if draw.any()]
-        if draws:
+    def _search(self, parts: Decomposition, before: int | None = None) -> FaultSearch:
+        """For one more bug. What a known rounding predicts of the error is taken away first."""
+        rows = slice(None if before is None else int((self.projection.positions < before).sum()))
+
+        def white(error: Error) -> Floats:
+            return self.effects.whiten(error)[rows]
+
+        def direction(variant: Variant) -> Floats | None:
+            effect = self._together(variant, *(test.variant for test in parts.bugs))
+            return white(effect - known if parts.bugs else effect) if effect else None
+
+        known = self.seen.error - parts.rest
+        error = white(parts.rest)
+        draws = [white(match.error) for match in parts.rounding_fits if match.correlated]
+        if draws := [draw for draw in draws if draw.any()]:
             products = np.array([[dot(a, b) for b in (*draws, error)] for a in draws])
             shares = np.linalg.lstsq(products[:, :-1], products[:, -1])[0].clip(0, 1)
             error = error - sum(np.float32(s) * d for s, d in zip(shares, draws, strict=True))
+        others = [x.error for x in parts.rounding_fits if x.rounding.common and not x.correlated]
+        noise = list(map(white, (*self.effects.probes, *others)))
+        return FaultSearch(error, direction, self.conditions, self.projection.freedom, noise)
 
-        def direction(variant: Variant) -> Floats | None:
-            effect = self.effects.effect(variant)
-            return self.effects.whiten(effect) if effect else None
-
-        others = [
-            match.error
-            for match in parts.rounding_fits
-            if match.rounding.common and not match.correlated
-        ]
-        noise = [self.effects.whiten(draw) for draw in (*self.effects.probes, *others)]
-        return FaultSearch(error, direction, self.projection.freedom, noise)
-
-    def _without(self, parts: Decomposition, test: Regression) -> Decomposition:
-        less = self._with_rounding((*parts.bugs, test), parts.rest - self._effect(test))
-        if not less.fit and (noise := self.effects.noise_beside(test.variant)):
-            match = self.fitter.beside(less.rest, noise)
-            if match.fits or (match.sized and test.explained > SUBSTANTIAL):
-                return replace(less, rounding_fits=[less.rounding_fits[0], match], fit=match)
-        return less
-
-    def _with_faults(
-        self, search: FaultSearch, plain: Decomposition, rare: bool = False
+    def _named(
+        self, search: FaultSearch, plain: Decomposition, last: bool = False
     ) -> Decomposition | None:
-        """A bug is named if what it leaves is a rounding, or slight, or is one more bug."""
-        if (first := search.best) is None:
+        """With `last`, what the best fault leaves may be a rare rounding, or one more bug."""
+        if (best := search.best) is None:
             return None
-        one = self._without(plain, first)
-        if one.fit and one.fit.rounding is FLOAT32:
-            return one
-        if first.explained > SUBSTANTIAL or one.fit:
-            others = [fault for fault in self.subject.faults if fault is not first.fault]
-            again = self._search(one)
-            again.try_subtle(others, self.conditions)
-            if not one.fit and not first.overwhelms:
-                again.try_all(others, self.conditions)
-            if (second := again.best) and second.explained > SUBSTANTIAL:
-                return self._without(one, second)
-        if one.fit or first.overwhelms:
-            return one
-        one = self._with_rounding(one.bugs, one.rest, rare)
-        return one if is_settled(one.rounding_fits) else None
+        if (key := (best.variant, last)) not in self._weighed:
+            self._weighed[key] = self._earned(plain, best, last)
+        found = self._weighed[key]
+        if not found and last and best.explained > SUBSTANTIAL:
+            found = self._with_second(plain, best)
+        if not found:
+            return None
+        rivals = tuple(search.rivals(best))
+        if search.best is not best:  # A rival that was fitted has overtaken it.
+            return self._named(search, plain, last)
+        return replace(found, rivals=rivals)
+
+    def _earned(self, parts: Decomposition, test: Regression, rare: bool) -> Decomposition | None:
+        """A fault earns its name if it leaves no more than a correct engine's rounding would."""
+        if len(self.projection.positions) < LEAST_ROWS and test.explained < NEARLY_ALL:
+            return None
+        # Under noise, a fitted amount always has a slope of 1, so that is no evidence for it.
+        share = max(test.explained, test.typical)
+        if not test.variant.subtle and share < SUBSTANTIAL:
+            return None
+        less = self._with_rounding((*parts.bugs, test), parts.rest - self._effect(test), rare)
+        if less.fit and (less.fit.rounding is FLOAT32 or less.fit.tight):
+            return less
+        less = replace(less, fit=None)
+        if share > (ROUGH_SHARE if test.variant.rough else NEARLY_ALL):
+            return less
+        # A broken model can be far noisier than the right one.
+        if test.explained > SUBSTANTIAL and (noise := self.effects.noise_beside(test.variant)):
+            match = self.fitter.beside(less.rest, noise)
+            if match.tight and (match.correlated or (match.sized and share > OVERWHELMING)):
+                return replace(less, rounding_fits=[less.rounding_fits[0], match], fit=match)
+        return None
+
+    def _together(self, variant: Variant, *others: Variant) -> Error | None:
+        """Bugs do not add up, so they are emulated in one pass."""
+        for other in others:
+            variant = variant.under(other, other.change)
+        return self.effects.effect(variant, self.may_be_flips)
+
+    def _with_second(self, plain: Decomposition, first: Regression) -> Decomposition | None:
+        """Each is fitted in turn beside the other, since alone it takes up part of that one."""
+        last, faults = first, [fault for fault in self.subject.faults if fault is not first.fault]
+        for _ in range(3):
+            again = self._search(self._with_rounding((last,), plain.rest - self._effect(last)))
+            again.try_subtle(faults)
+            if not (best := again.best) or best.explained < SUBSTANTIAL or again.rivals(best):
+                return None
+            first, last, faults = last, best, [last.fault]
+        if not (both := self._together(last.variant, first.variant)):
+            return None
+        two = self._with_rounding((first, last), plain.rest - both)
+        is_slight = self.projection.size(two.rest) ** 2 < (1 - NEARLY_ALL) * (
+            self.projection.size(plain.rest) ** 2
+        )
+        return two if is_slight or (two.fit and two.fit.tight) else None
 
     def hypotheses(self, parts: Decomposition) -> tuple[Hypothesis, ...]:
         def status(test: Regression) -> Status:
+            if test in parts.rivals or (parts.rivals and test in parts.bugs):
+                return "open"
             if test in parts.bugs:
                 return "found"
             # Beside a named bug, another that points the same way is ruled out by explaining less.
@@ -201,6 +250,6 @@ class Attribution:
         return tuple(sorted(found, key=lambda h: (h.status != "found", -h.explained)))
 
     def _effect(self, test: Regression) -> Error:
-        effect = self.effects.effect(test.variant)
+        effect = self.effects.effect(test.variant, self.may_be_flips)
         assert effect is not None
         return effect

@@ -97,6 +97,11 @@ class Observation:
         pairs = [(row.var(ddof=1), np.abs(row - row.mean()).max()) for row in rows]
         return float(np.sqrt(np.mean([p[0] for p in pairs]))), float(max(p[1] for p in pairs))
 
+    def changed_tops(self) -> int:
+        """In how many rows the run's best token is not the right one."""
+        own = self.projection.ids[:, 0] if self.full is None else self.full.argmax(1)
+        return int((own != self.baseline.logits.argmax(1)).sum())
+
     def outliers(self, floors: Floats) -> list[tuple[int, int]]:
         """The position and id of each logit that is far more wrong than the rest of its row."""
         found = []

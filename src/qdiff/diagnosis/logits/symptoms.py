@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from qdiff.diagnosis.catalogue.defects import HALF_MAX
-from qdiff.diagnosis.catalogue.faults import overflow
 from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT
+from qdiff.diagnosis.catalogue.rows import HALF_MAX, overflow
 from qdiff.diagnosis.emulation.emulator import F32_NUMERICS
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.logits.observation import Observation, broken_rows
@@ -37,7 +36,7 @@ def nan_verdict(subject: Subject) -> Diagnosis:
             "square or a block's sum gets there much sooner.",
         ),
         not_ruled_out=("A softmax over a row that is all masked, or memory that was never set.",),
-        next_step=f"{overflow.fix} Try another batch size; taps show the first such operation.",
+        next_step=f"{subject.step(overflow.fix)} Taps show the first such operation.",
     )
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.diagnosis.catalogue.faults import sampling
-from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
+from qdiff.diagnosis.catalogue.fixes import RECORD_TAPS
+from qdiff.diagnosis.catalogue.roundings import CURES, EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
 from qdiff.diagnosis.logits import wording
 from qdiff.diagnosis.logits.attribution import Attribution, Decomposition
 from qdiff.diagnosis.logits.observation import Observation
@@ -14,8 +15,17 @@ from qdiff.diagnosis.results import Diagnosis, Spread
 from qdiff.diagnosis.statistics.fit import RoundingFit
 from qdiff.diagnosis.statistics.regression import Regression
 from qdiff.diagnosis.subject import Subject
-from qdiff.diagnosis.thresholds import FEW_OUTLIERS, REPEATED_SHARE, SUSPECT, SUSPECT_SHARE
+from qdiff.diagnosis.thresholds import (
+    FEW_OUTLIERS,
+    LEAST_PROMISE,
+    REPEATED_SHARE,
+    RUINED,
+    SUSPECT,
+    SUSPECT_SHARE,
+)
 from qdiff.diagnosis.tokens.verdict import choices, margin_noise
+
+CANDIDATES = 3  # The most that are listed.
 
 
 def measure(subject: Subject, seen: Observation, parts: Decomposition | None = None) -> Diagnosis:
@@ -58,13 +68,22 @@ def logits_verdict(subject: Subject, seen: Observation) -> Diagnosis:
     elif parts.bugs:
         rest = wording.rest(parts.fit, seen.projection.size(parts.rest))
         found = found.noting(*map(wording.test, parts.bugs), rest)
+    if parts.bugs or not parts.fit:
+        found = found.noting(*wording.shape(attribution.shape, attribution.conditions, seen))
+    if parts.rivals:
+        tests = parts.bugs[0], *parts.rivals
+        words = " or ".join(test.variant.words for test in tests)
+        summary = f"The logits show a bug, which may as well be {words}."
+        causes = tuple(test.fault.cause for test in tests)
+        step = subject.step(RECORD_TAPS)
+        return replace(found, verdict="bug", candidates=causes, summary=summary, next_step=step)
     if parts.bugs:
         return replace(
             found,
             verdict="bug",
             causes=tuple(test.fault.cause for test in parts.bugs),
             summary=f"The logits show {' and '.join(t.variant.words for t in parts.bugs)}.",
-            next_step=" ".join(test.fault.fix for test in parts.bugs),
+            next_step=" ".join(subject.step(test.fault.fix) for test in parts.bugs),
         )
     if outliers := _outliers(subject, seen, parts, found):
         return outliers
@@ -91,7 +110,8 @@ def _outliers(
     repeats = np.mean([token in subject.run.tokens[: at + 1] for at, token in outliers[:1000]])
     if repeats > REPEATED_SHARE and len(outliers) > 2:
         summary = "The logits of tokens that came earlier were changed, as by a repeat penalty."
-        return replace(found, causes=(sampling.cause,), summary=summary, next_step=sampling.fix)
+        step = subject.step(sampling.fix)
+        return replace(found, causes=(sampling.cause,), summary=summary, next_step=step)
     if not parts.fit and len(outliers) > FEW_OUTLIERS * seen.projection.counts.sum():
         return None
     summary = "A few logits are far more wrong than the rest."
@@ -101,16 +121,16 @@ def _outliers(
 def _rounded(
     attribution: Attribution, fit: RoundingFit, doubts: list[Regression], found: Diagnosis
 ) -> Diagnosis:
-    seen, name, causes = attribution.seen, fit.rounding.name, fit.rounding.causes
+    subject, seen = attribution.subject, attribution.seen
+    name, causes = fit.rounding.name, fit.rounding.causes
     if _is_float32(seen, fit) and _equals(seen, seen.baseline.reference):
         return replace(found, verdict="identical", summary="The logits are those of `reference`.")
-    is_exact = fit.rounding is EXACT and fit.correlation > 0.999
-    if is_exact and _equals(seen, seen.baseline.under(EXACT.numerics)):
+    if fit.rounding is EXACT and _equals(seen, seen.baseline.under(EXACT.numerics)):
         summary = "The logits are those of `exact`, bit for bit."
         return replace(found, verdict="identical", summary=summary, not_ruled_out=())
-    if forbidden := tuple(cause for cause in causes if cause not in attribution.subject.allowed):
+    if forbidden := tuple(cause for cause in causes if cause not in subject.allowed):
         summary = f"The error is that of {name}, which is not among the allowed roundings."
-        fix = f"Turn that rounding off, or allow {' and '.join(forbidden)}."
+        fix = f"{subject.step(CURES[forbidden[0]])} Or allow {' and '.join(forbidden)}."
         return replace(found, verdict="bug", causes=forbidden, summary=summary, next_step=fix)
     for test in doubts:
         leans = test.slope > max(0.5, SUSPECT * test.uncertainty)
@@ -127,7 +147,14 @@ def _rounded(
         return found
     if not fit.correlated:
         found = found.doubting("Another rounding of this size: the cause rests on the size alone.")
-    return replace(found.doubting(wording.hidden(fit)), next_step=wording.IF_IN_DOUBT)
+    found, rows = found.doubting(wording.hidden(fit)), len(seen.projection.positions)
+    if subject.model.routers:
+        found = found.doubting(wording.FLIPS)
+    changed = seen.changed_tops()
+    if causes[0] in CURES and (fit.rounding.coarse or changed > max(2, RUINED * rows)):
+        harm = f"It is no bug, but it changes the top token at {changed} of {rows} positions."
+        return replace(found, next_step=f"{harm} {subject.step(CURES[causes[0]])}")
+    return replace(found, next_step=wording.IF_IN_DOUBT)
 
 
 def _unexplained(
@@ -140,15 +167,20 @@ def _unexplained(
         return replace(
             found.noting(wording.fit(match)), summary=summary, next_step=wording.IN_FLOATS
         )
-    found = found.noting(
-        wording.misfit(rounding_fits) + wording.where(seen, attribution.conditions.onset)
-    )
+    leads = [x for x in attribution.leads if x.significant and x.promise > LEAST_PROMISE]
+    leads = leads[:CANDIDATES]
+    found = found.noting(wording.misfit(rounding_fits), *map(wording.lead, leads))
+    found = replace(found, candidates=tuple(lead.fault.cause for lead in leads))
     found = found.doubting(wording.UNKNOWN_ROUNDING)
+    if attribution.may_be_flips:
+        summary = "No known rounding fits, but a router that flips at a near tie can do as much."
+        return replace(found, summary=summary, next_step=attribution.subject.step(RECORD_TAPS))
     if any(map(attribution.fitter.leaves_doubt, rounding_fits)):
         summary = "The error has a rounding's size, but not the pattern of a known rounding."
         return replace(found, summary=summary, next_step=wording.more(seen))
     summary = "No known rounding gives this error, and no bug in the catalogue explains it."
-    return replace(found, verdict="bug", summary=summary, next_step=wording.TAPS)
+    step = attribution.subject.step(RECORD_TAPS)
+    return replace(found, verdict="bug", summary=summary, next_step=step)
 
 
 def _is_float32(seen: Observation, fit: RoundingFit | None) -> bool:

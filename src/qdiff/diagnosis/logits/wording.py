@@ -1,15 +1,18 @@
 """The sentences of a verdict on logits."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from qdiff.diagnosis.catalogue.variants import Conditions
 from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Hypothesis
 from qdiff.diagnosis.statistics.fit import RoundingFit
 from qdiff.diagnosis.statistics.regression import Regression
 from qdiff.diagnosis.statistics.retrace import Trace
+from qdiff.diagnosis.statistics.shape import Shape
 from qdiff.diagnosis.thresholds import SIGNIFICANT
 
-TAPS = "Record taps (`qdiff capture --taps`): replaying each operation shows the first bad one."
 IF_IN_DOUBT = (
     "Nothing needs fixing. To rule out smaller bugs, record taps (`qdiff capture --taps`) or run "
     "the engine in floats."
@@ -18,8 +21,9 @@ IN_FLOATS = (
     "One large activation can wipe out its block, which is no bug. Run the engine in floats, or "
     "record taps (`qdiff capture --taps`), to see whether that is all."
 )
+FLIPS = "A bug at only a few positions: a router that flips at a near tie can move a row as far."
 CHECK_THE_HEAD = "Check the output head's rows for those ids, and that no logit bias is set."
-UNKNOWN_ROUNDING = "A rounding that qdiff does not know, such as FP8 or a scale per row."
+UNKNOWN_ROUNDING = "A rounding that qdiff does not know, such as one of the weights themselves."
 
 
 def more(seen: Observation) -> str:
@@ -84,10 +88,17 @@ def fit(match: RoundingFit) -> str:
 
 
 def hidden(match: RoundingFit) -> str:
-    return f"A bug outside the catalogue that adds less than about {2 * match.size:.1g} RMS."
+    size = match.size * (2 if match.rounding.narrow else 1)
+    return f"A bug outside the catalogue that adds less than about {size:.1g} RMS."
 
 
 def misfit(rounding_fits: list[RoundingFit]) -> str:
+    if shown := [match for match in rounding_fits if match.correlated and not match.tight]:
+        match = max(shown, key=lambda match: match.correlation)
+        return (
+            f"It shows {match.rounding.name} (a correlation of {match.correlation:.2f}), but is "
+            f"at least {match.excess:.2g} times as large in some of the rows."
+        )
     if sized := [match for match in rounding_fits if match.sized]:
         match = max(sized, key=lambda match: match.correlation)
         return (
@@ -101,10 +112,20 @@ def misfit(rounding_fits: list[RoundingFit]) -> str:
     )
 
 
-def where(seen: Observation, onset: int | None) -> str:
+def lead(found: Regression) -> str:
+    return (
+        f"It resembles {found.variant.words} ({found.fault.cause}), with a correlation of "
+        f"{found.alignment:.2f}. That is not enough to name it."
+    )
+
+
+def shape(found: Shape, conditions: Conditions, seen: Observation) -> Iterator[str]:
     sizes = seen.projection.sizes(seen.error)
-    if onset is not None:
-        return f" The error jumps at position {onset}."
-    if seen.projection.positions[0] == 0 and sizes[0] < np.median(sizes) / 30:
-        return " Position 0 is right, which points to attention or the rotation."
-    return ""
+    if found.step is not None:
+        place = ", where a call starts" * int(conditions.call_starts[found.step] == found.step)
+        place = ", the first decoded token" if found.step == conditions.decode else place
+        yield f"The error jumps at position {found.step}{place}, by a factor of {found.ratio:,.1f}."
+    elif found.grows:
+        yield f"The error grows with the position, by a factor of {found.ratio:,.1f}."
+    if seen.projection.positions[0] == 0 and not found.step and sizes[0] < np.median(sizes) / 30:
+        yield "Position 0 is right, which points to attention or RoPE."

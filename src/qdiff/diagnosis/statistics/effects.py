@@ -1,16 +1,18 @@
 """All that depends on the model and the tokens alone, computed once for any number of runs."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
-from qdiff.diagnosis.catalogue.faults import Variant
-from qdiff.diagnosis.catalogue.roundings import PROBES, KnownRounding, eight_bit_floats
+from qdiff.diagnosis.catalogue.caches import mirrored
+from qdiff.diagnosis.catalogue.roundings import FLIPPING, PROBES, KnownRounding, rounded_activations
+from qdiff.diagnosis.catalogue.variants import Variant
 from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, REFERENCE, Call, Emulator
-from qdiff.diagnosis.emulation.forward import Change, unchanged
+from qdiff.diagnosis.emulation.forward import Change, Forward, unchanged
+from qdiff.diagnosis.emulation.routes import pinned
 from qdiff.diagnosis.statistics.projection import Error, Projection
 from qdiff.diagnosis.statistics.retrace import Replicas
 from qdiff.diagnosis.statistics.whitening import Whitening
@@ -63,32 +65,42 @@ class Effects:
 
     def emulated(self, rounding: KnownRounding, calls: Sequence[Call]) -> Error | None:
         """None where the rounding overflows."""
-        key = rounding, self.model.graphs(rounding.numerics, calls)
+        key = rounding, self.model.graphs(rounding.numerics, calls), calls[0][0]
         if key not in self._errors:
             self._progress(f"Trying {rounding.name}")
             self._errors[key] = self._error(rounding.numerics, calls, rounding.change)
         return self._errors[key]
 
-    def effect(self, variant: Variant) -> Error | None:
-        """None where the bug changes nothing."""
-        if variant not in self._errors:
-            self._progress(f"Trying {variant.words}")
-            error = self._error(F32_NUMERICS, self._at_once, variant.change)
-            self._errors[variant] = (
-                error if error and self.projection.size(error) > FLOAT32_NOISE else None
+    def mirrored(self, rounding: KnownRounding, calls: Sequence[Call]) -> Error | None:
+        """As `emulated`, with each of the rounding's errors in the other direction."""
+        if (key := (mirrored, rounding, tuple(calls))) not in self._errors:
+            self._errors[key] = self._error(
+                rounding.numerics, calls, lambda forward: mirrored(rounding.change(forward))
             )
-        return self._errors[variant]
+        return self._errors[key]
+
+    def effect(self, variant: Variant, pin: bool = False) -> Error | None:
+        """None where the bug changes nothing. With `pin`, it changes no router's choice."""
+        if (key := (variant, pin := pin and bool(self.model.routers))) not in self._errors:
+            self._progress(f"Trying {variant.words}")
+            error = self._error(F32_NUMERICS, self._at_once, variant.change, pin)
+            is_felt = error and self.projection.size(error) > FLOAT32_NOISE
+            self._errors[key] = error if is_felt else None
+        return self._errors[key]
+
+    @cached_property
+    def flips(self) -> Error | None:
+        """In a mixture, the most that rounding can do by flipping routers."""
+        return self._error(FLIPPING, self._at_once, pin=False) if self.model.routers else None
+
+    @cached_property
+    def _routes(self) -> dict[str, Floats]:
+        watch = partial(Forward.forced, outputs=self.model.routers, taps=())
+        return self.model.run(F32_NUMERICS, self._at_once, watch, self.tokens)
 
     def noise_beside(self, variant: Variant) -> Error | None:
         """The error of 8-bit activations in a model with this bug, which can be far noisier."""
-        words = f"{variant.words}, with 8-bit activations"
-        both = self.effect(
-            Variant(
-                (variant.key, Q8_0),
-                words,
-                lambda forward: variant.change(eight_bit_floats(forward)),
-            )
-        )
+        both = self.effect(variant.under(Q8_0, partial(rounded_activations, Q8_0)))
         alone = self.effect(variant)
         return both - alone if both and alone else None
 
@@ -110,13 +122,23 @@ class Effects:
             self._whitened[error] = self.whitening(error.white)
         return self._whitened[error]
 
+    def noise_units(self, error: Error) -> Floats:
+        """Each row's size, in a unit in which rounding noise is about as large in all."""
+        return np.linalg.norm(self.whiten(error).astype(np.float64), axis=1)
+
     def _error(
-        self, numerics: Numerics, calls: Sequence[Call], change: Change = unchanged
+        self,
+        numerics: Numerics,
+        calls: Sequence[Call],
+        change: Change = unchanged,
+        pin: bool = True,
     ) -> Error | None:
+        def changed(forward: Forward) -> Forward:
+            forward = change(projection.narrow(forward))
+            return pinned(self._routes, forward) if pin and self.model.routers else forward
+
         projection = self.projection
-        values = self.model.run(
-            numerics, calls, lambda forward: change(projection.narrow(forward)), self.tokens
-        )
+        values = self.model.run(numerics, calls, changed, self.tokens)
         logits = projection.pick(values["logits"])
         return projection.error(logits - self.true_values) if np.isfinite(logits).all() else None
 

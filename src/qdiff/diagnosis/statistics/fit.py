@@ -6,13 +6,13 @@ shared, however chaotic the rest. A bug shares none of it.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.roundings import CACHE, EIGHT_BIT, FLOAT32, KnownRounding
+from qdiff.arrays import Array, Floats
+from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, FLOAT32, KnownRounding
 from qdiff.diagnosis.emulation.emulator import Call
 from qdiff.diagnosis.statistics.effects import Effects
 from qdiff.diagnosis.statistics.precision import Precision
@@ -26,13 +26,17 @@ from qdiff.diagnosis.thresholds import (
     CORRELATED,
     CORRELATED_STEADY,
     ENOUGH_ROWS,
+    FEW_ROWS,
     FIRST_ROW_RATIO,
+    FLIP_RATIO,
+    FLIP_SHARE,
     FLOAT32_RATIO,
-    GROSS_RATIO,
     HINT,
     IN_PLAY,
+    KIN_RATIO,
+    MIRROR_GAP,
+    MIX_GAIN,
     MOST_SLOPE,
-    ONSET_RATIO,
     RATIO_SLACK,
     RATIOS,
     ROW_RATIO,
@@ -43,7 +47,7 @@ from qdiff.diagnosis.thresholds import (
     UNROUNDED,
 )
 from qdiff.graph import MatMul, Node
-from qdiff.numerics.rounding import BFLOAT
+from qdiff.numerics.rounding import BFLOAT, HALF
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,12 @@ class RoundingFit:
     correlated: bool  # There is a sign of this rounding in the error, whatever else is there.
     fits: bool = False
     nearly: bool = False  # It would fit, but for a row or two.
+    # The ratio in the stretch of rows where it is largest, less what so few rows allow by chance.
+    excess: float = 1.0
+
+    @property
+    def tight(self) -> bool:
+        return self.excess < CLOSE_RATIO
 
 
 class RoundingFitter:
@@ -69,52 +79,99 @@ class RoundingFitter:
         effects: Effects,
         roundings: Iterable[KnownRounding],
         calls: Sequence[Call],
+        edges: Iterable[int],
         precision: Precision,
     ) -> None:
         self._effects, self._roundings, self._calls = effects, tuple(roundings), calls
-        self.stored_as = precision.kind
+        self._projection, self.stored_as = effects.projection, precision.kind
+        self._is_mixture = bool(effects.model.routers)
         draw = np.random.default_rng(0).uniform(-0.5, 0.5, precision.gaps.shape)
         self._storage = effects.projection.error(precision.gaps * draw)
         self.is_thin = len(precision.gaps) < ENOUGH_ROWS or len(effects.projection.ids) > 1
+        positions = self._projection.positions
+        cuts = {*edges, positions[len(positions) // 2]}
+        self._stretches = [rows for cut in cuts for rows in (positions < cut, positions >= cut)]
 
     def compare(self, error: Error, rare: bool = False) -> list[RoundingFit]:
-        """With `rare`, go on through the rare roundings until one fits well."""
-        found = [self._float32(error)]
+        """With `rare`, go on through the rare roundings until one fits well, then through pairs."""
+        found, size = [self._float32(error)], self._projection.size
         if found[0].fits and not self.stored_as:
             return found
+        is_near: dict[str | None, bool] = {}
         for rounding in self._roundings:
             if not rounding.common and (not rare or is_settled(found)):
-                break
-            if not rounding.common and CACHE not in rounding.causes and is_gross(found):
+                return found
+            if rounding.kin and not is_near.get(rounding.kin, True):
                 continue
             emulated = self._effects.emulated(rounding, self._calls)
             # A rounding may not come into play in these calls.
-            if emulated and self._effects.projection.size(
-                emulated
-            ) > IN_PLAY * self._effects.projection.size(found[0].error):
+            if emulated and size(emulated) > IN_PLAY * size(found[0].error):
                 found = self._weigh([*found, self._match(error, rounding, emulated, found[0])])
-        return found
+                ratio = size(error) / size(emulated)
+                is_near.setdefault(rounding.kin, 1 / KIN_RATIO < ratio < KIN_RATIO)
+        return found if is_settled(found) else self._weigh([*found, *self._mixes(error, found)])
 
     def leaves_doubt(self, match: RoundingFit) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
-        if not match.sized:
-            return False
         rounding, rows = match.rounding, len(match.error.values)
+        if rounding.narrow is HALF and rounding.common and match.excess < RATIOS[1]:
+            return True  # An engine can keep any one value in f16, and no list has them all.
+        if not match.sized or match.excess > RATIOS[1] or (rounding.coarse and not match.tight):
+            return False
+        if match.correlated or self.is_thin:
+            return True
         hint = HINT * self._needed(rounding, match.ratio, rows)
         hint /= len(rounding.causes)  # The sign of two roundings at once is faint.
-        if self.is_thin or (
-            match.ratio < CLOSE_RATIO and (match.correlation > hint or rows < AMPLE_ROWS)
-        ):
+        if match.tight and not rounding.coarse and (match.correlation > hint or rows < AMPLE_ROWS):
             return True
         # Sums in f16 share their error only if they are taken in the same order.
         return self._sums_in_half(rounding) and not self._lacks_half_logits(rounding)
+
+    def may_be_noise(self, error: Error, rows: Array) -> bool:
+        """Whether these rows are no further off than 8-bit activations would put them."""
+        noise = self._effects.emulated(EIGHT_BIT, self._calls)
+        return bool(noise and np.median(self._rows(error, noise)[0][rows]) < CLOSE_RATIO)
+
+    def may_be_flips(self, error: Error) -> bool:
+        """Whether a correct engine's routers could put a mixture this far off."""
+        if not (flips := self._effects.flips):
+            return False
+        own, most = self._projection.sizes(error), self._projection.sizes(flips)
+        stretches = [rows for rows in self._stretches if rows.sum() >= FEW_ROWS]
+        if not stretches:  # Any of so few rows may have a flip that the emulation has not.
+            return bool(
+                np.median(own) < max(most.max(), FLIP_SHARE * self._effects.true_values.std())
+            )
+        return all(np.median(own[rows]) < FLIP_RATIO * np.median(most[rows]) for rows in stretches)
 
     def beside(self, error: Error, emulated: Error) -> RoundingFit:
         """`error` beside another draw of 8-bit noise than the fitter's own."""
         return self._weigh([self._match(error, EIGHT_BIT, emulated, self._float32(error))])[0]
 
+    def _mixes(self, error: Error, found: list[RoundingFit]) -> Iterator[RoundingFit]:
+        """Engines round in several places. Add each rounding that shows in what is still left."""
+        shown = [match for match in found[1:] if match.correlated]
+        mix = max(shown, key=lambda match: match.correlation, default=None)
+        while mix:
+            left = self._effects.whiten(error - mix.error)
+            gains = {
+                match: correlation(left, self._effects.whiten(match.error))
+                for match in found[1:]
+                if match.correlation > 0 and (match.correlated or not match.rounding.coarse)
+            }
+            added = max(gains, key=gains.__getitem__)
+            if gains[added] < CORRELATED:
+                return
+            large, small = (x.rounding for x in sorted((mix, added), key=lambda x: -x.size))
+            name, causes = f"{large.name}, with {small.name}", (*large.causes, *small.causes)
+            both = KnownRounding(name, tuple(dict.fromkeys(causes)), large.numerics, common=False)
+            wider = self._match(error, both, mix.error + added.error, found[0])
+            if wider.correlation < mix.correlation + MIX_GAIN:
+                return
+            yield (mix := wider)
+
     def _rows(self, error: Error, emulated: Error) -> tuple[Floats, float]:
-        projection, stored = self._effects.projection, emulated + self._storage
+        projection, stored = self._projection, emulated + self._storage
         return projection.sizes(error) / projection.sizes(stored), projection.size(stored)
 
     def _float32(self, error: Error) -> RoundingFit:
@@ -130,21 +187,45 @@ class RoundingFitter:
         self, error: Error, rounding: KnownRounding, emulated: Error, float32: RoundingFit
     ) -> RoundingFit:
         rows, size = self._rows(error, emulated)
-        ratio = float(np.median(rows))
-        slack = 1 + RATIO_SLACK / math.sqrt(len(rows))
+        # A rounding may spare some rows, and those are held to float32's own limit.
+        sizes, floor = (
+            self._projection.sizes(emulated),
+            np.median(self._projection.sizes(float32.error)),
+        )
+        idle = sizes < min(IN_PLAY * floor, sizes.max())
+        rows = np.where(idle, self._rows(error, float32.error)[0] / FLOAT32_RATIO, rows)
+        ratio, count = float(np.median(rows[~idle])), int((~idle).sum())
         is_close = self._rows(error, float32.error)[0] < UNROUNDED[0]
-        spared = bool((is_close & (rows < UNROUNDED[1])).any())
-        alike = correlation(self._effects.whiten(error), self._effects.whiten(emulated))
-        needed = self._needed(rounding, ratio, len(rows)) * (1 + spared)
-        correlated = alike > needed and alike * ratio < MOST_SLOPE * slack
+        spared = bool((is_close & (rows < UNROUNDED[1]) & ~idle).any())
+        alike = self._correlation(error, emulated)
+        needed = self._needed(rounding, ratio, count) * (1 + spared)
+        correlated = alike > needed and alike * ratio < MOST_SLOPE * _slack(count)
+        if correlated and rounding.coarse:
+            mirror = self._effects.mirrored(rounding, self._calls)
+            correlated = not mirror or alike - self._correlation(error, mirror) > MIRROR_GAP
 
-        typical = RATIOS[0] / slack < ratio < RATIOS[1] * slack and (correlated or not spared)
-        worst = self._excess(rows, emulated, size) / (ROW_RATIO * slack)
-        outliers = int((worst > 1).sum())
+        flips = FLIP_RATIO if self._is_mixture else 1
+        typical = RATIOS[0] / _slack(count) < ratio < RATIOS[1] * _slack(count) * flips
+        typical &= correlated or not spared
+        worst = self._worst(rows, emulated, size) / (ROW_RATIO * _slack(count))
+        outliers = int((worst > 1).sum()) * (not self._is_mixture)
         are_few = outliers <= 1 + SPOILT_SHARE * len(rows)
         spoilt = size > CHAOTIC and are_few and bool(worst.max() < SPOILT_RATIO)
         sized, nearly = typical and not outliers, typical and correlated and spoilt
-        return RoundingFit(rounding, emulated, size, ratio, alike, sized, correlated, nearly=nearly)
+        excess = max(np.median(rows[x]) / _slack(x.sum()) for x in self._stretches if x.any())
+        nearly &= bool(excess < CLOSE_RATIO)
+        numbers = size, ratio, alike, sized, correlated
+        return RoundingFit(
+            rounding, emulated, *numbers, nearly=nearly, excess=float(excess) / flips
+        )
+
+    def _correlation(self, a: Error, b: Error) -> float:
+        x, y = self._effects.whiten(a), self._effects.whiten(b)
+        if self._is_mixture:  # A row where a router flipped counts no more than a typical one.
+            lengths = np.linalg.norm(x, axis=1, keepdims=True) + 1e-30
+            weights = np.minimum(1, 2 * np.median(lengths) / lengths) ** 2
+            x, y = x * weights, y * weights
+        return correlation(x, y)
 
     def _needed(self, rounding: KnownRounding, ratio: float, rows: int) -> float:
         """The correlation that shows a rounding. An engine's other roundings dilute it."""
@@ -163,11 +244,11 @@ class RoundingFitter:
         is_wide = not (self.stored_as or self.is_thin)
         return is_wide and all(_is_half_sum(graph.named["logits"]) for graph, _ in graphs)
 
-    def _excess(self, rows: Floats, emulated: Error, size: float) -> Floats:
+    def _worst(self, rows: Floats, emulated: Error, size: float) -> Floats:
         """One draw of a row can be small by luck, and position 0 can magnify noise twentyfold."""
-        sizes = self._effects.projection.sizes(emulated + self._storage)
+        sizes = self._projection.sizes(emulated + self._storage)
         excess = rows * np.minimum(sizes / np.median(sizes), 1)
-        if self._effects.projection.positions[0] == 0 and size > CHAOTIC:
+        if self._projection.positions[0] == 0 and size > CHAOTIC:
             excess[0] /= FIRST_ROW_RATIO
         return excess
 
@@ -183,28 +264,24 @@ class RoundingFitter:
 
         def fits(match: RoundingFit) -> bool:
             presumed = match.rounding.narrow in narrow or (is_blind and match.rounding.common)
-            return match.sized and (
-                match.correlated or (presumed and not self._lacks_half_logits(match.rounding))
-            )
+            shown = match.correlated or (presumed and not self._lacks_half_logits(match.rounding))
+            limit = RATIOS[1] if match.rounding.narrow else CLOSE_RATIO
+            return match.sized and shown and match.excess < limit
 
         return [replace(match, fits=fits(match)) for match in found]
+
+
+def _slack(rows: int) -> float:
+    return 1 + RATIO_SLACK / math.sqrt(rows)
 
 
 def _is_half_sum(node: Node) -> bool:
     return isinstance(node.op, MatMul) and node.op.half_total
 
 
-def is_gross(rounding_fits: Iterable[RoundingFit]) -> bool:
-    """Whether the error is so far past the common roundings that only a cache's could be it."""
-    return all(match.ratio > GROSS_RATIO for match in rounding_fits if match.rounding.common)
-
-
-def is_settled(rounding_fits: Iterable[RoundingFit], beyond: float = -math.inf) -> bool:
-    """Whether a rounding fits closely, and correlates by more than `beyond`."""
-    return any(
-        match.fits and match.correlated and match.ratio < CLOSE_RATIO and match.correlation > beyond
-        for match in rounding_fits
-    )
+def is_settled(rounding_fits: Iterable[RoundingFit]) -> bool:
+    """Whether a rounding fits so closely that there is no need to look further."""
+    return any(match.fits and match.correlated and match.tight for match in rounding_fits)
 
 
 def best_fit(rounding_fits: Iterable[RoundingFit]) -> RoundingFit | None:
@@ -217,12 +294,3 @@ def best_fit(rounding_fits: Iterable[RoundingFit]) -> RoundingFit | None:
         return match.correlation + bonus - SIZE_PENALTY * abs(math.log(match.ratio))
 
     return max((match for match in rounding_fits if match.fits), key=merit, default=None)
-
-
-def onset(errors: Floats) -> int | None:
-    """The row from which the error is suddenly much larger than before."""
-    if len(errors) < 3:
-        return None
-    with np.errstate(all="ignore"):
-        jumps = np.nan_to_num(errors[2:] / np.maximum.accumulate(errors)[1:-1])
-    return int(jumps.argmax()) + 2 if jumps.max() > ONSET_RATIO else None

@@ -38,7 +38,8 @@ class Projection:
         self.columns, inverse = np.unique(np.maximum(ids, 0), return_inverse=True)
         self._places = inverse.reshape(ids.shape)
 
-        head, norm = model.graph.named["logits"].op, model.graph.named["output_norm"].op
+        named = model.graph.named  # Some families scale or cap the product.
+        head, norm = named.get("output", named["logits"]).op, named["output_norm"].op
         assert isinstance(head, MatMul)
         assert isinstance(norm, Norm)
         self._whole, self._gains = head.weights.tensor, norm.weight.floats()

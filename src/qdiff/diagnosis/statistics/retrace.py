@@ -9,14 +9,13 @@ of the noise do. A bug that moves the row at all takes other paths.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 
 import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
-from qdiff.diagnosis.catalogue.faults import Variant
 from qdiff.diagnosis.catalogue.roundings import KnownRounding
+from qdiff.diagnosis.catalogue.variants import Variant
 from qdiff.diagnosis.emulation.emulator import Call, Emulator
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.statistics.projection import Projection
@@ -25,6 +24,7 @@ from qdiff.graph import Attention, Gate, Node, Norm, Round
 from qdiff.numerics.rounding import HALF
 
 REPLICAS, DRAWS = 64, 4  # In one pass, and the most passes for a rounding and a bug.
+MOST_PASSES = 20  # With bugs, for a row that no replica without one reaches.
 SHAKES = np.geomspace(*PERTURBATIONS, REPLICAS, dtype=np.float32)[:, None]
 
 
@@ -73,11 +73,12 @@ class Replicas:
         tries = [(r, draw) for draw in range(DRAWS) for r in roundings if r.common or not draw]
         for rounding, draw in tries:
             if (emulated := distance(rounding, None, draw)) < tolerance:
-                others = (bug for bug in bugs if not distance(rounding, bug, draw) < tolerance)
+                others = (x for x in bugs if not distance(rounding, x, draw) < tolerance)
                 return Trace(rounding, None, emulated, frozenset(others))
-        for (rounding, draw), bug in product(tries, bugs):
-            if (found := distance(rounding, bug, draw)) < tolerance:
-                return Trace(rounding, bug, found)
+        for rounding, draw in tries[: MOST_PASSES // len(bugs) + 1]:
+            distances = {bug: distance(rounding, bug, draw) for bug in bugs}
+            if distances[bug := min(distances, key=distances.__getitem__)] < tolerance:
+                return Trace(rounding, bug, distances[bug])
         return None
 
     def _draw(self, rounding: KnownRounding, call: Call, bug: Variant | None, draw: int) -> Floats:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Conditions, Fault, Variant
 from qdiff.diagnosis.catalogue.roundings import (
     ACTIVATIONS,
     CACHE,
@@ -16,19 +16,24 @@ from qdiff.diagnosis.catalogue.roundings import (
     ORDER,
     KnownRounding,
 )
+from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Variant
 from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, Call
-from qdiff.diagnosis.emulation.forward import Forward
+from qdiff.diagnosis.emulation.forward import Forward, split_tap
+from qdiff.diagnosis.emulation.scope import EVERYWHERE, Scope
 from qdiff.diagnosis.results import Operation
-from qdiff.diagnosis.statistics.fit import onset
 from qdiff.diagnosis.statistics.precision import narrowest_float
-from qdiff.diagnosis.statistics.regression import FaultSearch, correlation, dot, row_dots
+from qdiff.diagnosis.statistics.regression import correlation, dot, row_dots
+from qdiff.diagnosis.statistics.search import FaultSearch
+from qdiff.diagnosis.statistics.shape import onset
 from qdiff.diagnosis.taps.replay import Replay, stretch
 from qdiff.diagnosis.thresholds import (
+    ANGLE_TOLERANCE,
     ATTENTION_SLACK,
     BETTER_FIT,
     DEPENDENT_NUMBERS,
     HALF_SUM_SLACK,
     NARROW_SLACK,
+    OPERATION_SHARES,
     ORDER_SLACK,
     RATIOS,
     RESEMBLANCE,
@@ -36,7 +41,7 @@ from qdiff.diagnosis.thresholds import (
     STEP_TOLERANCE,
     SUM_TOLERANCE,
 )
-from qdiff.graph import Attention, Gate, MatMul, Quantize, Round
+from qdiff.graph import Attention, ExpertMatMul, Gate, MatMul, Quantize, Rope, Round
 from qdiff.numerics.rounding import BFLOAT, HALF, BlockRounding, FloatRounding
 
 LAST_BIT = 2.0**-23
@@ -94,7 +99,7 @@ class OperationFits:
             found.append(Operation(tap, layer, op, size, rms(inherited[tap]), left, words))
         return tuple(found)
 
-    def search(self, tap: str, faults: Iterable[Fault], thorough: bool) -> FaultSearch:
+    def search(self, tap: str, faults: Sequence[Fault], thorough: bool) -> FaultSearch:
         """Try bugs on one operation, after taking away the rounding that it is seen to use."""
         error, fit = self.own[tap], self.fits.get(tap)
         error = error if fit is None or fit.effect is None else error - fit.effect
@@ -106,12 +111,20 @@ class OperationFits:
                 effects[variant] = self._effect(tap, variant)
             return effects[variant]
 
-        search = FaultSearch(error, direction, error.shape[1] / DEPENDENT_NUMBERS)
-        conditions = Conditions(
-            self.replay.model, len(self.replay.run.tokens), onset(self.row_errors(tap))
-        )
-        (search.try_all if thorough else search.try_subtle)(faults, conditions)
+        tokens, row = self.replay.batch_sizes, onset(self.row_errors(tap))
+        start = row and row + sum(tokens) - len(error)
+        conditions = Conditions(self.replay.model, tuple(tokens), start)
+        search = FaultSearch(error, direction, conditions, error.shape[1] / DEPENDENT_NUMBERS)
+        search.try_subtle(faults)
+        scopes = [EVERYWHERE, *([Scope(start)] if start else [])] if thorough else []
+        for _ in chain.from_iterable(search.try_all(faults, scope) for scope in scopes):
+            if search.best and search.best.explained > OPERATION_SHARES[1]:
+                break
         return search
+
+    def allowance(self, tap: str) -> float:
+        """The most error that a common rounding gives this operation."""
+        return max(self.largest[tap], self._tolerances[tap])
 
     def row_errors(self, tap: str) -> Floats:
         return np.sqrt(row_dots(self.own[tap], self.own[tap]) / self.own[tap].shape[1])
@@ -136,8 +149,10 @@ class OperationFits:
         )
 
     def _floor(self, tap: str) -> float:
-        sums = sum(isinstance(node.op, MatMul | Attention) for node in self.replay.nodes(tap))
-        return SUM_TOLERANCE * math.sqrt(sums) if sums else STEP_TOLERANCE
+        sums = sum(bool(node.op.matrices or node.op.state) for node in self.replay.nodes(tap))
+        ropes = [node.op for node in self.replay.nodes(tap) if isinstance(node.op, Rope)]
+        angles = max((op.rotated for op in ropes), default=0) * len(self.replay.run.tokens)
+        return max(SUM_TOLERANCE * math.sqrt(sums), STEP_TOLERANCE, ANGLE_TOLERANCE * angles)
 
     def _is_open(self, tap: str, rounding: KnownRounding) -> bool:
         """Whether to try another rounding. A rare one costs too much on a long stretch."""
@@ -150,7 +165,7 @@ class OperationFits:
         if not taps:
             return
         graph = self.replay.model.graphs(rounding.numerics, self._calls)[0][0]
-        forward = rounding.change(Forward(graph).for_all_tokens())
+        forward = rounding.change(Forward(graph, first_call=self._calls[0][0]).for_all_tokens())
         for tap, effect in self.replay.effects(rounding.numerics, rounding.change, taps).items():
             own, size = self.own[tap], rms(effect)
             if not self._tolerances[tap] < size < math.inf:
@@ -198,7 +213,7 @@ class OperationFits:
         # Flash attention, tensor cores and ggml's GELU table use f16 unseen, but in every row
         # of every layer.
         ops = [node.op for node in self.replay.nodes(tap)]
-        hides = any(isinstance(op, MatMul | Attention) or op == Gate("gelu") for op in ops)
+        hides = any(op.matrices or isinstance(op, Attention) or op == Gate("gelu") for op in ops)
         others = self.siblings(tap)
         matched = sum(self.fits[other].matched for other in others if other in self.fits)
         spares_a_row = self.row_errors(tap).min() <= self._floor(tap)
@@ -212,13 +227,6 @@ class OperationFits:
                 self.fits[tap] = OperationFit(
                     "a mixture, over several layers", (), self.nearest[tap]
                 )
-
-
-def split_tap(tap: str) -> tuple[int | None, str]:
-    if not tap.startswith("blk."):
-        return None, tap
-    _, layer, op = tap.split(".", 2)
-    return int(layer), op
 
 
 def _describe(
@@ -236,6 +244,8 @@ def _describe(
                 found[f"{rounding.name} activations"] = HALF_PRECISION
             case Attention(cache="f16"):
                 found["an f16 cache"] = HALF_PRECISION
+            case ExpertMatMul(rounding=Quantize(rounding)):
+                found[f"{rounding.name} activations"] = ACTIVATIONS
             case MatMul():
                 found |= {"f16 weights": HALF_PRECISION} if op.weight_rounding != "none" else {}
                 found |= {"f16 sums": HALF_PRECISION} if op.half_total else {}

@@ -5,11 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from qdiff.arrays import Floats
+from qdiff.arrays import Array, Floats
 from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, Call, Emulator
 from qdiff.diagnosis.emulation.forward import Change, Forward, given, unchanged
+from qdiff.diagnosis.emulation.routes import near_ties
 from qdiff.diagnosis.statistics.projection import Projection
-from qdiff.graph import Attention, Input, Node
+from qdiff.diagnosis.thresholds import ROUTER_PRECISION
+from qdiff.graph import Attention, Input, Node, Route
 from qdiff.numerics.rules import Numerics
 from qdiff.runs import Run
 
@@ -112,4 +114,16 @@ class Replay:
         with np.errstate(all="ignore"):
             scale = np.sqrt(np.square(floats, dtype=np.float64).mean(1, keepdims=True))
             scale = np.where(scale > 0, scale, 1).astype(np.float32)
-            return (values[-rows:] - floats).astype(np.float32, copy=False) / scale
+            error = (values[-rows:] - floats).astype(np.float32, copy=False) / scale
+        ties = [self._ties[node.name] for node in self.nodes(tap) if node.name in self._ties]
+        return np.where(np.any(ties, 0)[-rows:, None], 0, error) if ties else error
+
+    @cached_property
+    def _ties(self) -> dict[str, Array]:
+        """For each router whose logits are not tapped, the tokens where it may rightly flip."""
+        nodes = self.forward.reached(Route).values()
+        routers = {n.inputs[0]: n for n in nodes if n.inputs[0] not in self.given}
+        return {
+            routers[name].name: near_ties(routers[name].op, logits, ROUTER_PRECISION)  # type: ignore[arg-type]
+            for name, logits in self._values(F32_NUMERICS, unchanged, routers, self.given).items()
+        }

@@ -1,21 +1,22 @@
 """The verdict on a run's taps: the first operation that no rounding explains, and its bug."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from qdiff.diagnosis.catalogue.faults import overflow
 from qdiff.diagnosis.catalogue.roundings import ORDER
+from qdiff.diagnosis.catalogue.rows import overflow
+from qdiff.diagnosis.emulation.forward import split_tap
 from qdiff.diagnosis.results import Diagnosis, Operation
 from qdiff.diagnosis.statistics.projection import Projection
 from qdiff.diagnosis.statistics.regression import Regression
 from qdiff.diagnosis.subject import Subject
-from qdiff.diagnosis.taps.operations import OperationFits, split_tap
+from qdiff.diagnosis.taps.operations import OperationFits
 from qdiff.diagnosis.taps.replay import HEAD, Replay
 from qdiff.diagnosis.taps.reproducer import cut_reproducer
-from qdiff.diagnosis.thresholds import OPERATION_SHARE, STANDS_OUT, TIGHT
-from qdiff.graph import MatMul
+from qdiff.diagnosis.thresholds import OPERATION_SHARES, RATIOS, STANDS_OUT, TIGHT
 
 SAVE = "`--reproducer FILE` saves the operation with its inputs."
 
@@ -64,13 +65,20 @@ def _hidden_bug(subject: Subject, replayed: OperationFits) -> dict[str, Regressi
         is_loose = not replayed.fits[tap].matched and replayed.replay.attentions(tap)
         if not (is_loose or replayed.stands_out(tap)):
             continue
-        if test := _named(replayed.search(tap, subject.faults, thorough=False).best):
+        if test := _named(subject, replayed, tap, thorough=False):
             return {tap: test}
     return {}
 
 
-def _named(test: Regression | None) -> Regression | None:
-    return test if test and test.explained > OPERATION_SHARE else None
+def _named(
+    subject: Subject, replayed: OperationFits, tap: str, thorough: bool
+) -> Regression | None:
+    search = replayed.search(tap, subject.faults, thorough)
+    if not (test := search.best) or test.explained < OPERATION_SHARES[0] or search.rivals(test):
+        return None
+    left = replayed.sizes[tap] * math.sqrt(max(1 - test.explained, 0))
+    is_rounding = test.variant.rough or left < RATIOS[1] * replayed.allowance(tap)
+    return test if is_rounding or test.explained > OPERATION_SHARES[1] else None
 
 
 def _failing(
@@ -96,19 +104,19 @@ def _failing(
 
     if not np.isfinite(replay.observed[tap]).all():
         summary = f"The first values that are not finite are in {tap}."
-        fix = f"{overflow.fix} {SAVE}"
+        fix = f"{subject.step(overflow.fix)} {SAVE}"
         return replace(found, causes=(overflow.cause,), summary=summary, next_step=fix)
-    if test := test or _named(replayed.search(tap, subject.faults, thorough=True).best):
+    if test := test or _named(subject, replayed, tap, thorough=True):
         found = found.noting(
             f"With {test.variant.words}, {test.explained:.1%} of that squared error goes: the "
             f"slope is {test.slope:.2f} ± {test.uncertainty:.2f}."
         )
         summary = f"The first bad operation is {tap}, which shows {test.variant.words}."
-        fix = f"{test.fault.fix} {SAVE}"
+        fix = f"{subject.step(test.fault.fix)} {SAVE}"
         return replace(found, causes=(test.fault.cause,), summary=summary, next_step=fix)
 
     found = found.doubting(f"A tap that was saved wrongly: {tap} must be in the GGUF's own order.")
-    has_product = any(isinstance(node.op, MatMul) for node in replay.nodes(tap))
+    has_product = any(node.op.matrices for node in replay.nodes(tap))
     if has_product and failures == places > 1 and first.own < STANDS_OUT * replayed.largest[tap]:
         summary = f"Every {first.op} has an error of a rounding's size, but of no known rounding."
         fix = f"Run the engine in floats, if it can. {SAVE}"

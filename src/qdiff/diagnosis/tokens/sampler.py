@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdiff.arrays import Array, Floats, Integers
+from qdiff.diagnosis.statistics.effects import Baseline, EffectsCache
 from qdiff.diagnosis.thresholds import SAMPLED_RANK
 
 PENALTIES = (1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
@@ -71,6 +72,14 @@ def picks(history: Sequence[int], positions: Integers, logits: Floats) -> Picks:
         ids.append([history[at + 1], *best[best != history[at + 1]][:count]])
     chosen = np.array(ids, np.int64).reshape(len(logits), count + 1)
     return Picks(history, positions, chosen, np.take_along_axis(logits, chosen, 1))
+
+
+def true_picks(
+    cache: EffectsCache, prompt: Sequence[int], generated: Sequence[int]
+) -> tuple[Baseline, Picks]:
+    history = [*prompt, *generated]
+    baseline = cache.baseline(history[:-1], np.arange(len(prompt) - 1, len(history) - 1))
+    return baseline, picks(history, baseline.positions, baseline.logits)
 
 
 def top_picks(

@@ -6,8 +6,7 @@ import numpy as np
 
 from qdiff.diagnosis.emulation.emulator import Emulator
 from qdiff.diagnosis.statistics.effects import EffectsCache
-from qdiff.diagnosis.tokens.sampler import Picks
-from qdiff.diagnosis.tokens.verdict import true_picks
+from qdiff.diagnosis.tokens.sampler import Picks, true_picks
 from qdiff.errors import QdiffError
 from qdiff.runs import Run
 from qdiff.text.tokenizer import Tokenizer

@@ -1,41 +1,31 @@
 """Judges a run that has only tokens: was each one the best, or within a near tie of it?"""
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.faults import Conditions, sampling
+from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, KnownRounding
 from qdiff.diagnosis.results import Choice, Diagnosis
-from qdiff.diagnosis.statistics.effects import Baseline, Effects, EffectsCache
+from qdiff.diagnosis.statistics.effects import Effects
 from qdiff.diagnosis.statistics.projection import Error
 from qdiff.diagnosis.subject import Subject
-from qdiff.diagnosis.thresholds import GARBLED, LEAST_TEMPERATURE, NEAR_TIE, SAMPLED_RANK, TEXT_GAIN
-from qdiff.diagnosis.tokens import sampler
-from qdiff.diagnosis.tokens.sampler import Picks
+from qdiff.diagnosis.thresholds import FLIP_RATIO, NEAR_TIE, ROUNDING_ODDS, WIDEST
+from qdiff.diagnosis.tokens.causes import SMALL_BUGS, explain
+from qdiff.diagnosis.tokens.likelihood import AsSample, as_greedy
+from qdiff.diagnosis.tokens.sampler import Picks, true_picks
 from qdiff.errors import QdiffError
-from qdiff.text import readings
-from qdiff.text.readings import Remark
 
 MORE = (
     "Record the top log-probabilities (`qdiff capture server`) or the logits. They show far "
     "smaller bugs than a text can."
 )
-SMALL_BUGS = "Any bug too small to change one of these tokens."
-
-
-def true_picks(
-    cache: EffectsCache, prompt: Sequence[int], generated: Sequence[int]
-) -> tuple[Baseline, Picks]:
-    history = [*prompt, *generated]
-    baseline = cache.baseline(history[:-1], np.arange(len(prompt) - 1, len(history) - 1))
-    return baseline, sampler.picks(history, baseline.positions, baseline.logits)
 
 
 def margin_noise(effects: Effects, error: Error) -> Floats:
     """The standard deviation of the difference of two logits, in each row."""
-    sizes = effects.projection.sizes(error)
+    sizes = effects.projection.sizes(error) * (FLIP_RATIO if effects.model.routers else 1)
     return np.sqrt(2) * np.maximum(sizes, np.median(sizes))  # One draw may be small by luck.
 
 
@@ -59,13 +49,7 @@ def text_verdict(subject: Subject) -> Diagnosis:
         )
     baseline, picks = true_picks(subject.cache, run.prompt, run.generated)
     effects = subject.cache.effects(baseline, picks.ids)
-    noises = {
-        rounding: margin_noise(effects, error)
-        for rounding in subject.roundings
-        if rounding.common and subject.allowed.issuperset(rounding.causes)
-        if (error := effects.emulated(rounding, subject.calls))
-    }
-    noises = dict(sorted(noises.items(), key=lambda item: item[1].mean()))
+    noises = _noises(subject, effects, picks)
     widest = [*noises.values()][-1]
     deficits, slack = picks.deficits(), NEAR_TIE * widest
     found = Diagnosis(
@@ -85,84 +69,31 @@ def text_verdict(subject: Subject) -> Diagnosis:
         f"where rounding moves a margin by about {widest[worst]:.2g}.",
     )
     found = replace(found, evidence=evidence)
+    sample = AsSample.of(baseline.logits, picks.ids[:, 0])
     if covering := [r for r, noise in noises.items() if (deficits <= NEAR_TIE * noise).all()]:
+        causes = tuple(dict.fromkeys(c for r in reversed(covering) for c in r.causes))
+        odds = as_greedy(picks.logits, widest) - sample.likelihood
+        is_greedy = subject.greedy or (subject.greedy is None and odds > math.log(ROUNDING_ODDS))
         return replace(
             found,
             verdict="expected",
-            causes=tuple(dict.fromkeys(c for r in reversed(covering) for c in r.causes)),
+            causes=causes if is_greedy else (),
             summary="Wherever the text leaves the reference's, the two tokens are in a near tie.",
             evidence=(*evidence, f"The least rounding that allows this is {covering[0].name}."),
-            not_ruled_out=(SMALL_BUGS,),
+            not_ruled_out=(SMALL_BUGS, *([] if is_greedy else ["A sampler, in so short a text."])),
         )
-    return _explain(subject, effects, picks, slack, found)
+    if flips := effects.flips:  # A flipped router can change any one token.
+        widest = np.maximum(widest, np.sqrt(2) * np.median(effects.projection.sizes(flips)))
+    return explain(subject, effects, picks, widest, sample, found)
 
 
-def _explain(
-    subject: Subject, effects: Effects, picks: Picks, slack: Floats, found: Diagnosis
-) -> Diagnosis:
-    """Why some tokens are beyond a near tie: the prompt, the sampler, then the arithmetic."""
-
-    def bug(cause: str, summary: str, fix: str) -> Diagnosis:
-        return replace(found, verdict="bug", causes=(cause,), summary=summary, next_step=fix)
-
-    deficits = picks.deficits()
-    misses, temperature = int((deficits > slack).sum()), picks.temperature()
-    if reading := _other_reading(subject, slack):
-        if reading.is_bug:
-            return bug(readings.CAUSE, reading.words, readings.CURE)
-        return replace(
-            found,
-            verdict="expected",
-            summary=reading.words,
-            next_step=readings.TEMPLATE_CURE,
-            not_ruled_out=(SMALL_BUGS,),
-        )
-    if subject.greedy is False and temperature:
-        summary = f"The text is a plausible sample at a temperature near {temperature}."
-        return replace(
-            found,
-            verdict="expected",
-            summary=summary,
-            not_ruled_out=("Any bug that leaves the text fluent.",),
-        )
-    if misses > 1 and (penalty := picks.penalty(slack)):
-        summary = f"The text is greedy under a repeat penalty of about {penalty}."
-        return bug(sampling.cause, summary, sampling.fix)
-
-    fitting = []
-    for fault in subject.faults:
-        for variant in fault.variants(Conditions(subject.model, len(effects.tokens))):
-            if effect := effects.effect(variant):
-                left = picks.deficits(picks.logits + effect.values)
-                if (left <= slack).all():
-                    fitting.append((left.sum(), fault, variant))
-    fitting.sort(key=lambda fit: fit[0])
-    if fitting and misses > 1 and fitting[0][0] < deficits.sum() / TEXT_GAIN:
-        _, fault, variant = fitting[0]
-        return bug(fault.cause, f"The text is greedy with {variant.words}.", fault.fix)
-    if misses > 2 and temperature and temperature >= LEAST_TEMPERATURE:
-        summary = f"The text is not greedy: it looks sampled at a temperature near {temperature}."
-        doubt = "A bug that leaves the text fluent, a 4-bit cache or another prompt."
-        return replace(bug(sampling.cause, summary, sampling.fix), not_ruled_out=(doubt,))
-    if misses > 2 and (picks.ranks() >= SAMPLED_RANK).mean() > GARBLED:
-        summary = "The text is far from anything that this model writes after this prompt."
-        return replace(
-            found, verdict="bug", summary=summary, not_ruled_out=("Another model or prompt.",)
-        )
-    doubts = [f"{fault.cause}: {variant.words}." for _, fault, variant in fitting[:3]]
-    doubts += ["A low temperature.", "A quantized cache.", "Another prompt, or a small bug."]
-    summary = "Some tokens are beyond a near tie, but the text alone cannot say why."
-    return replace(found, summary=summary, not_ruled_out=tuple(doubts))
-
-
-def _other_reading(subject: Subject, slack: Floats) -> Remark | None:
-    if subject.meant is None or subject.tokens_seen:
-        return None
-    fits = []
-    for remark, ids in readings.other_readings(
-        subject.model.file, subject.model.tokenizer, subject.meant
-    ):
-        deficits = true_picks(subject.cache, ids, subject.run.generated)[1].deficits()
-        if (deficits <= slack).all():
-            fits.append((deficits.sum(), remark))
-    return min(fits, key=lambda fit: fit[0])[1] if fits else None
+def _noises(subject: Subject, effects: Effects, picks: Picks) -> dict[KnownRounding, Floats]:
+    """What each allowed common rounding does to the margins, from the least."""
+    noises = {}
+    for rounding in reversed(subject.roundings):
+        is_allowed = rounding.common and subject.allowed.issuperset(rounding.causes)
+        if is_allowed and (error := effects.emulated(rounding, subject.calls)):
+            noises[rounding] = noise = margin_noise(effects, error)
+            if rounding is EIGHT_BIT and (picks.deficits() > WIDEST * NEAR_TIE * noise).any():
+                break
+    return dict(sorted(noises.items(), key=lambda item: item[1].mean()))

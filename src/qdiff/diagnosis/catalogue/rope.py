@@ -1,0 +1,223 @@
+"""Faults of RoPE."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from qdiff.arrays import Array, Floats, Integers
+from qdiff.backends.interface import Segment
+from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
+from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
+from qdiff.diagnosis.emulation.forward import Angles, Forward
+from qdiff.diagnosis.emulation.scope import Scope
+from qdiff.families.forward import angle_inputs
+from qdiff.graph import Rope
+from qdiff.numerics.rotation import Rotation
+from qdiff.numerics.rounding import BFLOAT, HALF, FloatRounding
+
+LONG = 128  # The tokens from which angles in f16 can be told from 8-bit noise.
+
+
+def angles_by(product: Callable[[Integers, Floats], Floats]) -> Angles:
+    """Angles from a column of positions and a row of frequencies."""
+
+    def angles(rotation: Rotation, start: int, count: int) -> Floats:
+        cosines, sines = np.split(rotation.angles(1, 1), 2, axis=1)
+        turned = product(np.arange(start, start + count)[:, None], np.arctan2(sines, cosines))
+        gains = np.hypot(*np.split(rotation.angles(start, count), 2, axis=1))
+        return np.hstack([np.cos(turned) * gains, np.sin(turned) * gains])
+
+    return angles
+
+
+def narrow_angles(operands: FloatRounding | None, result: FloatRounding | None) -> Angles:
+    """Float32 angles. With no `result`, only the frequencies are rounded to `operands`."""
+
+    def product(positions: Integers, frequencies: Floats) -> Floats:
+        column, row = positions.astype(np.float32), frequencies.astype(np.float32)
+        if operands:
+            column, row = operands.floats(column) if result else column, operands.floats(row)
+        return result.floats(column * row) if result else column * row
+
+    return angles_by(product)
+
+
+def _rotations(conditions: Conditions) -> list[Rotation]:
+    """The rotations in use. The one for the whole context is first."""
+    architecture = conditions.model.architecture
+    full = {layer.rotation for layer in architecture.layers if layer.window is None}
+    return sorted(angle_inputs(architecture), key=lambda rotation: rotation not in full)
+
+
+@fault(
+    "rope-base",
+    Fix(
+        "Read the base from the file's `rope.freq_base`.",
+        llama_cpp="leave out `--rope-freq-base`",
+        ollama="pull or create the model again, since its blob holds the base",
+        candle="check the default where the model's `from_gguf` reads that key",
+        mlx="set `rope_theta` in config.json",
+    ),
+    fluent=True,
+)
+def rope_base(conditions: Conditions) -> Iterator[Variant]:
+    if not (rotations := _rotations(conditions)):
+        return
+    main, *others = rotations
+    base = Parameter(
+        "base",
+        main.base,
+        f"a RoPE base of {{}} for the file's {main.base:,.0f}",
+        lambda value, forward: forward.rotate(
+            lambda r: replace(r, base=value) if r.base == main.base else r
+        ),
+        least=2,
+    )
+    yield base.at(main.base / 2, subtle=True)
+    yield from map(base.at, (1e4, 1e6))  # The usual defaults.
+    yield from (base.at(main.base * by) for by in (0.1, 10, 0.01, 0.001, 100))
+    for one in {rotation.base for rotation in rotations} if others else ():
+        words = f"one RoPE base of {one:,.0f} for sliding and full layers alike"
+        change = partial(Forward.rotate, alter=partial(replace, base=one))
+        yield Variant(("one base", one), words, change, subtle=True)
+
+
+@fault(
+    "rope-scaling",
+    Fix(
+        "Apply `rope_freqs.weight` and the `rope.scaling` keys, and no other scale.",
+        llama_cpp="leave out `--rope-scaling`, `--rope-scale`, `--rope-freq-scale` and `--yarn-*`",
+        candle="add them where the model computes its frequencies, as quantized_llama.rs and "
+        "quantized_gemma3.rs of 0.11 do not",
+        mlx="set `rope_scaling` in config.json",
+    ),
+    fluent=True,
+)
+def rope_scaling(conditions: Conditions) -> Iterator[Variant]:
+    if not (rotations := _rotations(conditions)):
+        return
+
+    def unscaled(rotation: Rotation) -> Rotation:
+        return replace(rotation, stretch=1.0, divisors=None, yarn=None)
+
+    if rotations[0] != unscaled(rotations[0]):
+        change = partial(Forward.rotate, alter=unscaled)
+        yield Variant("unscaled", "the file's RoPE scaling ignored", change, subtle=True)
+    if rotations[0].yarn:
+        change = partial(Forward.rotate, alter=partial(replace, yarn=None))
+        yield Variant("no YaRN", "linear scaling for YaRN", change)
+    scale = Parameter(
+        "stretch",
+        1.0,
+        "positions scaled by {}",
+        lambda value, forward: forward.rotate(lambda r: replace(r, stretch=r.stretch / value)),
+    )
+    yield scale.at(0.9, subtle=True)
+    yield from map(scale.at, (0.5, 0.25, 0.125, 0.75, 1.5, 2, 4))
+
+
+@fault(
+    "rope-pairing",
+    Fix(
+        "A llama GGUF rotates neighbours; Qwen and Gemma rotate halves (NeoX).",
+        llama_cpp="convert the file again, since the converter permutes Q and K",
+        candle="call `rope_i` for neighbours and `rope` for halves",
+        mlx="pass `traditional=True` for neighbours",
+    ),
+)
+def rope_pairing(conditions: Conditions) -> Iterator[Variant]:
+    if not (ops := conditions.ops(Rope)):
+        return
+    true = ops[0].pairing
+    wrong = "halves" if true == "neighbours" else "neighbours"
+    change = partial(Forward.alter, kind=Rope, alter=partial(replace, pairing=wrong))
+    yield Variant("pairing", f"{wrong} rotated where {true} were meant", change)
+    if true == "neighbours" and not ops[0].unrotated:
+        words = "neighbours rotated after Q and K were permuted for halves"
+        yield Variant("permuted", words, partial(Forward.compute, kind=Rope, function=_permuted))
+    yield _moved("reversed", "the two values of each pair swapped", np.negative)
+
+
+def _permuted(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
+    half = op.head_size // 2
+    permuted = x.reshape(-1, half, 2).swapaxes(1, 2).reshape(x.shape)
+    return op.ideal(permuted, angles).reshape(-1, 2, half).swapaxes(1, 2).reshape(x.shape)
+
+
+def _move(move: Callable[[Integers], Array], forward: Forward, ending: str = "") -> Forward:
+    return forward.with_angles(angles_by(lambda at, speeds: move(at) * speeds), ending)
+
+
+def _shift(ending: str, by: float, forward: Forward) -> Forward:
+    return _move(partial(np.add, by), forward, ending)
+
+
+def _moved(key: object, words: str, move: Callable[[Integers], Array], ending: str = "") -> Variant:
+    return Variant(key, words, partial(_move, move, ending=ending))
+
+
+@fault(
+    "rope-position",
+    Fix(
+        "A token's position is the count of tokens in the KV cache before its call stores any, "
+        "plus its place in the call.",
+        llama_cpp="check the `pos` of each `llama_batch`, and pass `--no-context-shift`",
+        ollama="raise `num_ctx`, so that the context is not shifted",
+        candle="pass that count as `index_pos` to `forward`",
+        mlx="read `cache.offset` before `update_and_fetch`",
+    ),
+    fluent=True,
+)
+def rope_position(conditions: Conditions) -> Iterator[Variant]:
+    """Scores depend only on differences of positions, so all of these start somewhere."""
+    if not _rotations(conditions):
+        return
+    calls, starts, ends = conditions.calls, conditions.call_starts, conditions.call_ends
+    offset, query_offset = (
+        Parameter(
+            f"offset{ending}",
+            0,
+            f"{whose} off by {{}}",
+            partial(_shift, ending),
+            logarithmic=False,
+            whole=True,
+            least=-math.inf,
+        )
+        for whose, ending in (("positions", ""), ("the queries' positions", "rope_q"))
+    )
+    for edge in conditions.edges:
+        variants = [offset.at(by, subtle=edge == conditions.decode) for by in (1, -1)]
+        variants += map(offset.at, (edge, -edge))
+        words = "positions that start at 0 in each call"
+        variants.append(_moved(("restart", calls), words, lambda at: at - starts[at]))
+        variants.append(_moved(("stuck", edge), "positions that stop", partial(np.minimum, edge)))
+        yield from (variant.within(Scope(edge)) for variant in variants)
+    for start in {0, conditions.decode or 0}:
+        yield from (query_offset.at(by).within(Scope(start)) for by in (1, -1))
+    words = "queries placed after their whole call"
+    yield _moved(("late", calls), words, lambda at: at + ends[at] - starts[at], "rope_q")
+
+
+@fault(
+    "rope-precision",
+    Fix(
+        "Compute frequencies and angles in float32, and round only their cosines and sines.",
+        candle="keep `inv_freq` and the positions in `DType::F32` in `RotaryEmbedding::new`",
+        mlx="use `mx.fast.rope`, or float32 for your own angles",
+        **OTHER_KERNELS,
+    ),
+)
+def rope_precision(conditions: Conditions) -> Iterator[Variant]:
+    """Frequencies alone in f16 are among the roundings."""
+    for words, operands, result, subtle in (
+        ("angles computed in BF16", BFLOAT, BFLOAT, True),
+        ("angles computed in f16", HALF, HALF, conditions.tokens > LONG),
+        ("frequencies in BF16", BFLOAT, None, False),
+        ("angles rounded to BF16", None, BFLOAT, False),
+        ("angles rounded to f16", None, HALF, False),
+    ):
+        change = partial(Forward.with_angles, angles=narrow_angles(operands, result))
+        yield Variant(("angles", operands, result), f"RoPE's {words}", change, subtle)

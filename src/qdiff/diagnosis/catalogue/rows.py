@@ -1,0 +1,177 @@
+"""Faults of norms and activation functions."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from qdiff.arrays import Floats
+from qdiff.backends.interface import Segment
+from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
+from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
+from qdiff.diagnosis.emulation.forward import Forward
+from qdiff.files.tensor import Tensor
+from qdiff.graph import Gate, Node, Norm
+
+ACT = "ffn_act"  # Recurrent layers have gates too.
+HALF_MAX = 65504.0
+# Other models' epsilons, and engines' defaults.
+USUAL_EPSILONS = 1e-6, 1e-5, 5e-6
+
+
+@fault(
+    "norm-epsilon",
+    Fix(
+        "Read the epsilon from the file's `attention.layer_norm_rms_epsilon`.",
+        llama_cpp="leave out any `--override-kv` of that key",
+        candle="pass it to every `RmsNorm::from_qtensor`",
+        mlx="set `rms_norm_eps` in config.json",
+    ),
+)
+def norm_epsilon(conditions: Conditions) -> Iterator[Variant]:
+    true = conditions.model.architecture.epsilon
+    epsilon = Parameter(
+        "epsilon",
+        true,
+        f"an epsilon of {{}} for the file's {true:.3g}",
+        lambda value, forward: forward.alter(Norm, lambda op: replace(op, epsilon=value)),
+        logarithmic=False,
+    )
+    yield from (epsilon.at(true * 10, subtle=True), epsilon.at(true / 10, subtle=True))
+    # Position 0 can be retraced only with the very number. Statistics cannot tell these apart.
+    yield from (epsilon.at(value, subtle=True, fitted=True) for value in USUAL_EPSILONS)
+    yield from (epsilon.at(true * 10**power) for power in (2, 3, 4))
+
+
+@fault(
+    "norm-kind",
+    Fix(
+        "The norm is x / sqrt(mean(x^2) + epsilon) * weight. A GGUF's weights already hold the 1 "
+        "that Gemma and Qwen3.5 add.",
+        llama_cpp="convert the file again, from the publisher's checkpoint",
+        candle="use `RmsNorm`, and not `LayerNorm` or Gemma's own",
+        mlx="call `mx.fast.rms_norm` with the GGUF's weight as it is",
+    ),
+)
+def norm_kind(conditions: Conditions) -> Iterator[Variant]:
+    def weighted(key: str, words: str, alter: Callable[[Floats], Floats]) -> Variant:
+        def reweight(op: Norm) -> Norm:
+            return replace(op, weight=Tensor.from_floats(key, alter(op.weight.floats())))
+
+        return Variant(key, words, partial(Forward.alter, kind=Norm, alter=reweight))
+
+    yield _norm("centred", "LayerNorm for RMSNorm", lambda x, e: _by_rms(x - _mean(x), e))
+    yield _norm("outside", "the epsilon added after the root", lambda x, e: x / (_rms(x) + e))
+    yield _norm("sum", "a norm's sum for its mean", _by_length)
+    yield weighted("plus 1", "1 added to the norms' weights", lambda weight: weight + 1)
+    yield weighted("less 1", "1 taken from the norms' weights", lambda weight: weight - 1)
+    yield weighted("unweighted", "norms without their weights", np.ones_like)
+
+
+@fault(
+    "overflow",
+    Fix(
+        "Keep operands, sums and the squares of norms in float32 or BF16.",
+        candle="use `DType::F32` or `DType::BF16`",
+        mlx="call `model.set_dtype(mx.bfloat16)`",
+        **OTHER_KERNELS,
+    ),
+)
+def overflow(conditions: Conditions) -> Iterator[Variant]:
+    """Only f16's range. Its rounding is left out, as that is no bug."""
+    for reduce, words in ((np.max, "squares"), (np.sum, "sum of squares")):
+
+        def norm(x: Floats, epsilon: float, reduce: Callable[..., Floats] = reduce) -> Floats:
+            return _by_rms(x, epsilon) * (reduce(np.square(x), -1, keepdims=True) <= HALF_MAX)
+
+        yield _norm(f"overflow {words}", f"f16 overflowing in the norms' {words}", norm)
+
+
+def _norm(key: str, words: str, normalize: Callable[[Floats, float], Floats]) -> Variant:
+    def function(op: Norm, segment: Segment, x: Floats) -> Floats:
+        runs = x.reshape(len(x), -1, op.weight.columns)
+        return (normalize(runs, op.epsilon) * op.weight.floats()).reshape(x.shape)
+
+    return Variant(key, words, partial(Forward.compute, kind=Norm, function=function))
+
+
+def _mean(x: Floats) -> Floats:
+    return x.mean(-1, keepdims=True)
+
+
+def _rms(x: Floats) -> Floats:
+    return np.sqrt(_mean(np.square(x)))
+
+
+def _by_rms(x: Floats, epsilon: float) -> Floats:
+    return x / np.sqrt(_mean(np.square(x)) + epsilon)
+
+
+def _by_length(x: Floats, epsilon: float) -> Floats:
+    return x / np.sqrt(np.square(x).sum(-1, keepdims=True) + epsilon)
+
+
+@fault(
+    "activation-function",
+    Fix(
+        "The feed-forward is act(gate) * up: with the tanh form of GELU in Gemma, and SiLU in "
+        "most others.",
+        candle="change the call in the model's `Mlp::forward`: quantized_gemma3.rs of 0.11 has "
+        "`silu` where it needs `gelu`",
+        mlx="use `nn.gelu_approx` or `nn.silu`",
+        **OTHER_KERNELS,
+    ),
+    fluent=True,
+)
+def activation_function(conditions: Conditions) -> Iterator[Variant]:
+    def gating(activation: Callable[[Floats], Floats], forward: Forward) -> Forward:
+        return forward.only(ACT, lambda x: x.compute(Gate, lambda op, _, g, up: activation(g) * up))
+
+    def becoming(op: Gate, forward: Forward) -> Forward:
+        return forward.only(ACT, lambda x: x.alter(Gate, lambda _: op))
+
+    def swapped(forward: Forward) -> Forward:
+        def swap(node: Node) -> list[Node]:
+            return [replace(node, inputs=node.inputs[::-1]) if node.name in gates else node]
+
+        gates = replace(forward, part=ACT).reached(Gate)
+        return forward.rewrite(swap)
+
+    nodes = conditions.model.graph.nodes
+    if not (used := {n.op.activation for n in nodes if isinstance(n.op, Gate) and ACT in n.name}):
+        return
+    for op, name in ((Gate("silu"), "SiLU"), (Gate("gelu"), "GELU")):
+        if used - {op.activation}:
+            yield Variant(op, f"{name} as the activation", partial(becoming, op))
+    yield Variant("swapped", "the activation on `up`, and not on `gate`", swapped)
+    for name, activation in (
+        ("GELU by erf", _erf_gelu),
+        ("ReLU", lambda x: np.maximum(x, 0)),
+        ("squared ReLU", lambda x: np.square(np.maximum(x, 0))),
+        ("a sigmoid", _sigmoid),
+    ):
+        yield Variant(
+            ("activation", name), f"{name} as the activation", partial(gating, activation)
+        )
+    steepness = Parameter(
+        "steepness",
+        1.0 if "silu" in used else 1.702,
+        "x * sigmoid({} x) as the activation",
+        lambda by, forward: gating(lambda x: x * _sigmoid(by * x), forward),
+    )
+    yield steepness.at(1.702)  # Quick GELU.
+
+
+def _sigmoid(x: Floats) -> Floats:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def _erf_gelu(x: Floats) -> Floats:
+    return x * np.interp(x, _GRID, _NORMAL_CDF).astype(x.dtype)
+
+
+# NumPy has no erf. Between these points, a line is within 3e-8 of the normal distribution.
+_GRID = np.linspace(-6, 6, 12_289)
+_NORMAL_CDF = np.array([math.erfc(-x / math.sqrt(2)) / 2 for x in _GRID.tolist()])

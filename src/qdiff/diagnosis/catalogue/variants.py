@@ -1,0 +1,121 @@
+"""The form of a fault: a cause, the ways in which a model can have it, and its fix."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from qdiff.arrays import Integers
+from qdiff.diagnosis.catalogue.fixes import Fix
+from qdiff.diagnosis.emulation.emulator import Emulator
+from qdiff.diagnosis.emulation.forward import Change, Forward, Kind
+from qdiff.diagnosis.emulation.scope import EVERYWHERE, Scope
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a fault's variants may depend on."""
+
+    model: Emulator
+    calls: tuple[int, ...]  # The tokens in each of the engine's calls.
+    onset: int | None = None  # The position from which the run's error is much larger.
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.calls)
+
+    def ops(self, kind: type[Kind]) -> list[Kind]:
+        return [node.op for node in self.model.graph.nodes if isinstance(node.op, kind)]
+
+    @cached_property
+    def call_starts(self) -> Integers:
+        """For each position, where its call starts."""
+        return np.repeat(np.cumsum(self.calls) - self.calls, self.calls)
+
+    @cached_property
+    def call_ends(self) -> Integers:
+        return np.repeat(np.cumsum(self.calls), self.calls)
+
+    @property
+    def decode(self) -> int | None:
+        """The position from which tokens were fed one at a time."""
+        batched = np.flatnonzero(self.call_ends - self.call_starts > 1)
+        start = int(batched[-1]) + 1 if len(batched) else 1
+        return start if start < self.tokens else None
+
+    @property
+    def edges(self) -> list[int]:
+        """Where another kernel may take over. A run that lists no calls may show it by a step."""
+        second = self.calls[0] if len(self.calls) > 1 else self.onset
+        return [edge for edge in dict.fromkeys((self.decode, second)) if edge]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A number that an engine can have wrong by any amount. The search finds the amount."""
+
+    name: str
+    true: float
+    words: str  # With a place for the number.
+    change: Callable[[float, Forward], Forward]
+    logarithmic: bool = True
+    whole: bool = False
+    least: float = 0.0
+
+    def at(self, value: float, subtle: bool = False, fitted: bool = False) -> "Variant":
+        value = max(value, self.least)
+        value = round(value) if self.whole else float(f"{value:.{3 if fitted else 6}g}")
+        number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        words = self.words.format("about " * (fitted and not self.whole) + number)
+        change = partial(self.change, value)
+        return Variant((self.name, value), words, change, subtle, parameter=self, value=value)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to have a fault."""
+
+    key: Hashable  # What it changes and by how much. Variants are the same if this and `scope` are.
+    what: str = field(compare=False)
+    unscoped: Change = field(compare=False)
+    # It may hide under rounding noise, and so is tried even where the error's size is a rounding's.
+    subtle: bool = field(default=False, compare=False)
+    parameter: Parameter | None = field(default=None, compare=False)
+    value: float = field(default=math.nan, compare=False)
+    # It rounds, so an emulation shares only the systematic part of the engine's error.
+    rough: bool = field(default=False, compare=False)
+    scope: Scope = EVERYWHERE
+
+    @property
+    def words(self) -> str:
+        return self.what + self.scope.words
+
+    def change(self, forward: Forward) -> Forward:
+        return self.scope.apply(self.unscoped, forward)
+
+    def under(self, key: Hashable, change: Change) -> "Variant":
+        """In a pass that is changed in another way too."""
+        return Variant((self, key), self.words, lambda forward: self.change(change(forward)))
+
+    def within(self, scope: Scope) -> "Variant":
+        return replace(self, scope=scope)
+
+
+Variants = Callable[[Conditions], Iterable[Variant]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    fix: Fix
+    variants: Variants
+    in_kernels: bool = True  # Whether it can be in only some calls or layers.
+    fluent: bool = False  # Whether it can change a text and leave it as likely as a sample.
+
+
+def fault(
+    cause: str, fix: Fix, in_kernels: bool = True, fluent: bool = False
+) -> Callable[[Variants], Fault]:
+    return lambda variants: Fault(cause, fix, variants, in_kernels, fluent)
