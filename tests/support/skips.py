@@ -10,6 +10,7 @@ WANTS = (
     (r"WebGPU driver", "need a Vulkan driver (apt install mesa-vulkan-drivers)"),
     (r"chromium\S* is missing", "need Chromium (apt install chromium)"),
     (r"haproxy is missing", "need HAProxy (apt install haproxy)"),
+    (r"Granite is missing", "need Granite (run .ci/granite)"),
     (r"llama.* is missing", "need llama.cpp or Ollama (run .ci/peers)"),
     (r" is missing", "need another program (see .ci/run)"),
     (r"not a target", "are left out by QDIFF_TEST_TARGETS"),

@@ -8,7 +8,13 @@ from support.chats import CALLS, QUESTION, TEMPLATES, TOOLS
 
 from qdiff.errors import QdiffError
 from qdiff.sources import open_model
-from qdiff.text.replies import grammar_tokenizer, parse_reply, reply_format, reply_grammar
+from qdiff.text.replies import (
+    free_reply_grammar,
+    grammar_tokenizer,
+    parse_reply,
+    reply_format,
+    reply_grammar,
+)
 from qdiff.text.tokenizer import Tokenizer
 
 SCHEMA = {
@@ -92,6 +98,20 @@ def test_a_grammar_allows_the_calls_that_the_template_writes_and_no_others(name)
         assert not allows(calls, parallel=False)
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if TEMPLATES[name][0] != "harmony"])
+def test_a_free_grammar_allows_any_text_and_only_sound_calls(name):
+    form, tokenizer = reply_format(chats.template(name)), chats.model(name)[1]
+    calls = CALLS[:1] if form.calls.single else CALLS[::2]
+    opening = form.calls.opens or form.calls.also_opens[0]
+    thought = "1 < 2" + ("" if tokenizer.controls_in(opening) else f", so {opening}")
+    prompt, text = chats.published_reply(name, calls, reasoning_content=thought)
+    grammar = free_reply_grammar(form, tokenizer, prompt, TOOLS)
+    assert accepts(tokenizer, grammar, text)
+    assert all(accepts(tokenizer, grammar, plain) for plain in ("", "\nNo <tool> {[ 東\n"))
+    _, wrong = chats.published_reply(name, [("get_weather", {"days": 1})])
+    assert not accepts(tokenizer, grammar, wrong if form.calls.opens else opening + wrong)
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_valid_json(name):
     validate = peers.package("jsonschema").validate
@@ -114,10 +134,11 @@ def test_a_published_vocabulary_can_follow_a_grammar_in_its_usual_tokens(vocabul
     file = open_model(peers.llama_cpp_source() / "models" / f"ggml-vocab-{vocabulary}.gguf")
     tokenizer, form = Tokenizer(file), reply_format(chats.template(name))
     prompt, text = chats.published_reply(name, CALLS, reasoning_content="Is <b> bold?")
-    matcher = matcher_of(tokenizer, reply_grammar(form, tokenizer, prompt, TOOLS))
-    for token in [*tokenizer.encode(text), tokenizer.eos]:
-        assert matcher.compute_logit_bias()[token], tokenizer.piece(token)
-        matcher.consume_token(token)
+    for make in reply_grammar, free_reply_grammar:
+        matcher = matcher_of(tokenizer, make(form, tokenizer, prompt, TOOLS))
+        for token in [*tokenizer.encode(text), tokenizer.eos]:
+            assert matcher.compute_logit_bias()[token], tokenizer.piece(token)
+            matcher.consume_token(token)
 
 
 def test_reasoning_that_is_turned_off_cannot_come_before_json():

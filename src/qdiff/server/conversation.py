@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from qdiff.engine.choosing import Chooser
+from qdiff.errors import QdiffError
+from qdiff.numerics.sampling import Sampling
 from qdiff.runs.served.reading import Reading
 from qdiff.server.asking import Ask, read_ask, require_small
 from qdiff.server.errors import Json, Refusal
@@ -11,7 +14,7 @@ from qdiff.server.fields import Fields
 from qdiff.server.service import Service
 from qdiff.text.messages import checked_tools
 from qdiff.text.prompt import Prompt, build_prompt
-from qdiff.text.replies import reply_grammar
+from qdiff.text.replies import ReplyFormat, free_reply_grammar, reply_grammar
 
 TOOL_CHOICES = ("auto", "none", "required")
 
@@ -53,14 +56,13 @@ class Conversation:
     def ask(self, service: Service, fields: Fields, max_tokens: int | None, **rest: Any) -> Ask:
         tools = checked_tools(self.tools)
         callable_ = [t for t in tools if self.choice != "none" and self.named in (None, t.name)]
+        names = {tool.name for tool in callable_}
         is_forced = self.choice == "required"
         if is_forced and not callable_:
             raise fields.wrong("tool_choice", "asks for a tool that is not in tools. Add it there")
         schema = None if is_forced else self.schema
         if is_constrained := is_forced or schema is not None:
             require_small([schema, *(tool.parameters for tool in callable_)])
-        elif any(tool.strict for tool in callable_):
-            fields.ignore("tools.strict")
 
         prompt = self.prompt(service, fields)
         service.require_room(prompt, "messages" if "messages" in fields else "input")
@@ -75,10 +77,27 @@ class Conversation:
         if callable_ and not form.calls:
             reason = "cannot be used: qdiff does not know how this chat template writes a call"
             raise fields.wrong("tools", f"{reason}. Serve another with --chat-template-file")
+        allowed = [given for given, t in zip(self.tools, tools, strict=True) if t.name in names]
         if is_constrained:
-            allowed = [g for g, tool in zip(self.tools, tools, strict=True) if tool in callable_]
             grammar = reply_grammar(form, service.tokenizer, prompt.text, allowed, schema, parallel)
+        elif form.calls and allowed:
+            if not fields.get("grammar", str):
+                grammar = _free_grammar(service, form, prompt, allowed)
+            has_bare_calls = "" in (form.calls.opens, *form.calls.also_opens)
+            if (has_bare_calls or not grammar) and any(tool.strict for tool in tools):
+                fields.ignore("tools.strict")
         return read_ask(service, fields, [prompt], reading, grammar, max_tokens, **rest)
+
+
+def _free_grammar(service: Service, form: ReplyFormat, prompt: Prompt, tools: list[Json]) -> str:
+    """Nobody asked for this grammar, so tools that none can express are no error."""
+    try:
+        require_small(tools)
+        grammar = free_reply_grammar(form, service.tokenizer, prompt.text, tools)
+        Chooser(Sampling(grammar=grammar), service.tokenizer, service.model.vocabulary_size, 0)
+    except (QdiffError, RecursionError):
+        return ""
+    return grammar
 
 
 def read_tool_choice(fields: Fields) -> tuple[str, str | None]:

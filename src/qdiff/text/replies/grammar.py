@@ -43,6 +43,31 @@ def reply_grammar(
     return lark.grammar(f"{_reasoning(lark, form, prompt)} {lark.either(answers)}")
 
 
+def free_reply_grammar(
+    form: ReplyFormat, tokenizer: Tokenizer, prompt: str, tools: Sequence[Mapping[str, Any]]
+) -> str:
+    """In Lark: any reply, in which what opens as a call is one. "" if no marker opens a call.
+
+    Left alone, a small model often gets a call's last brace wrong.
+    """
+    calls, marks, lark = form.calls, form.reasoning, Lark(tokenizer)
+    known = (calls.opens, *calls.also_opens) if calls else ()
+    openings = [one for one in known if one and calls and one != calls.syntax.before]
+    if not calls or not openings:
+        return ""
+    free = lark.avoiding([*openings, *([marks.opens] if marks else [])])
+    opened = lark.either(lark.after(free, opening) for opening in openings)
+    listed, spaces = _listed(lark, calls, checked_tools(tools), True), lark.terminal(r"/[ \n]/")
+    block = f"{opened} {spaces}? {listed} {lark.text(calls.pad + calls.closes)}"
+    if not marks:
+        return lark.grammar(f"({block})* {free}")
+    # Reasoning may speak of calls, and a reply may end before its reasoning does.
+    thought, rest = lark.avoiding([marks.closes]), lark.rule()
+    thinking = lark.rule(f"{thought} | {lark.after(thought, marks.closes)} {rest}")
+    lark.rule(f"({block})* ({free} | {lark.after(free, marks.opens)} {thinking})", rest)
+    return lark.grammar(thinking if prompt.rstrip().endswith(marks.opens) else rest)
+
+
 def _reasoning(lark: Lark, form: ReplyFormat, prompt: str) -> str:
     if not (marks := form.reasoning):
         return ""
@@ -57,16 +82,19 @@ def _reasoning(lark: Lark, form: ReplyFormat, prompt: str) -> str:
 
 def _calls(lark: Lark, form: CallFormat, tools: Sequence[Tool], parallel: bool) -> str:
     several = parallel and not form.single
-    call = lark.rule(lark.either(form.syntax.grammar(lark, tool) for tool in tools))
-    before, between, after = form.joins or ("", "", "")
-    calls = f"{call} ({lark.text(between)} {call})*" if several and form.joins else call
-    start, end = (
-        lark.text(form.opens + form.pad + before),
-        lark.text(after + form.pad + form.closes),
-    )
-    block = lark.rule(f"{start} {calls} {end}")
+    start, end = lark.text(form.opens + form.pad), lark.text(form.pad + form.closes)
+    block = lark.rule(f"{start} {_listed(lark, form, tools, several)} {end}")
     more = f'("\\n"? {block})*' if several and not form.joins else ""
     return f'{block} {more} "\\n"?'
+
+
+def _listed(lark: Lark, form: CallFormat, tools: Sequence[Tool], several: bool) -> str:
+    """What stands between a block's two markers."""
+    call = lark.rule(lark.either(form.syntax.grammar(lark, tool) for tool in tools))
+    if not form.joins:
+        return call
+    before, between, after = map(lark.text, form.joins)
+    return f"{before} {call} {f'({between} {call})*' if several else ''} {after}"
 
 
 def _harmony(lark: Lark, prompt: str, tools: Sequence[Tool], answers: Sequence[str]) -> str:

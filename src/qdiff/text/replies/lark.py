@@ -50,6 +50,16 @@ class Lark:
         # As one terminal, since the lexer never goes back to where the body should have ended.
         return self.terminal(f"({body}) {self.text(end)}")
 
+    def avoiding(self, markers: Iterable[str]) -> str:
+        """A terminal for any text, but for control tokens, that has none of the markers."""
+        plain = [_escaped(one) for one in markers if not self._tokenizer.controls_in(one)]
+        return self.terminal("/(?s:.*)/" + f" & ~/(?s:.*)({'|'.join(plain)})(?s:.*)/" * bool(plain))
+
+    def after(self, terminal: str, marker: str) -> str:
+        """A terminal's text and then a marker. As in `until`, the lexer must see them as one."""
+        joined = f"{terminal} {self.text(marker)}"
+        return joined if self._tokenizer.controls_in(marker) else self.terminal(joined)
+
     def single_quoted(self, schema: Schema) -> str:
         """A string of Python's that needs no escapes."""
         return self.terminal(rf'''"'" ({_string(schema)} & /[^'\\\n]*/) "'"''')
