@@ -128,6 +128,13 @@ def test_tool_choice_forces_names_and_forbids_calls(server, saying):
     assert said(server.chat(tool_choice="none", **fields))["content"] == text
 
 
+def test_tools_bring_a_grammar_unless_none_can_express_them(server):
+    sampling = server.chat(tools=TOOLS, receipt=True)["qdiff"]["receipts"][0]["sampling"]
+    assert '"score"' in sampling["grammar"]
+    odd = [{"function": {"name": "a", "strict": True, "parameters": {"not": {"required": ["a"]}}}}]
+    assert server.chat(tools=odd)["qdiff"]["ignored"] == ["tools.strict"]
+
+
 @pytest.mark.parametrize("parse_special", [False, True])
 def test_a_control_token_in_a_message_stays_text(model, parse_special):
     with serving(model, parse_special=parse_special) as server:
@@ -155,6 +162,27 @@ def test_flags_are_defaults_and_the_context_ends_an_answer(path):
             "length",
         )
         assert "--pooling" in server.send("/v1/embeddings", {"input": "a"}).json["error"]["message"]
+
+
+def test_lm_eval_finds_a_tokenizer(server, model):
+    assert server.send("/tokenizer_info").json["eos_token"] == "<|im_end|>"
+    ids = server.post("/tokenize", prompt="to née", add_special_tokens=False)["tokens"]
+    assert (ids, server.post("/detokenize", tokens=ids)["prompt"]) == (
+        model.tokenizer.encode("to née"),
+        "to née",
+    )
+
+
+def test_capture_records_it_and_diagnose_finds_no_bug(smol, tmp_path):
+    path, saved = smol("Q8_0"), tmp_path / "run.safetensors"
+    with serving(qdiff.load(path, threads=1)) as real:
+        flags = "-m", path, "--url", real.url, "-p", "What is Rust?", "-n", 8, "-o", saved
+        assert command("capture", "server", *flags).status == 0
+    assert len(qdiff.load_run(saved).top_ids) == 8
+    assert command("diagnose", saved, "-m", path, "-t", 1, "--json").json["verdict"] in (
+        "identical",
+        "expected",
+    )
 
 
 def test_a_preset_is_labelled_and_gives_no_receipt(path):

@@ -5,15 +5,19 @@ from dataclasses import replace
 
 import pytest
 from support import loads
-from support.serving import serving, wait_until
+from support.replicas import haproxy, perform_past_a_death
+from support.serving import command, serving, wait_until
 
 import qdiff
 
 
-def test_every_answer_is_the_one_that_its_request_has_alone(server, path, template):
+@pytest.mark.parametrize(("shape", "count"), [("llama", 50), ("qwen35moe", 30)])
+def test_every_answer_is_the_one_that_its_request_has_alone(seeded, template, shape, count):
     rng, routes = random.Random(0), (*loads.GENERATING, "/v1/embeddings")
-    requests = [loads.sound(rng, routes, tokens=48, prefix=250, tools=True) for _ in range(80)]
-    alone = [loads.perform(server, replace(request, leaves_after=None)) for request in requests]
+    requests = [loads.sound(rng, routes, tokens=48, prefix=250, tools=True) for _ in range(count)]
+    path = seeded(shape, "Q8_0")
+    with serving(qdiff.load(path, threads=1), template=template, pooling="mean") as server:
+        alone = [loads.perform(server, replace(one, leaves_after=None)) for one in requests]
     assert not any(outcome.is_failure for outcome in alone)
     tight = qdiff.load(path, threads=1, context=768, cache_tokens=768)
     with serving(tight, template=template, pooling="mean") as crowded:
@@ -22,6 +26,23 @@ def test_every_answer_is_the_one_that_its_request_has_alone(server, path, templa
         assert not all(outcome.is_whole for outcome in loaded)
         assert crowded.metric("qdiff_preemptions_total")
         wait_until(lambda: crowded.metric("qdiff_pages_held") == crowded.metric("qdiff_queue") == 0)
+
+
+def test_a_replica_behind_haproxy_dies_and_no_answer_changes(path):
+    rng = random.Random(1)
+    requests = [loads.sound(rng, [loads.CHAT], tokens=120, prefix=50) for _ in range(16)]
+    requests = [loads.Request(one.path, one.body | {"stream": True}) for one in requests]
+    scalar = {"QDIFF_ISA": "scalar"}
+    with (
+        command("-m", path, "-t", 1, "--alias", "victim", environment=scalar) as victim,
+        serving(qdiff.load(path, threads=1)) as other,
+        haproxy(victim, other) as front,
+    ):
+        made = perform_past_a_death(front, victim, requests, 6)
+        alone = [loads.perform(other, request) for request in requests]
+    assert any(not attempt.is_whole for attempts in made for attempt in attempts)
+    for expected, attempts in zip(alone, made, strict=True):
+        assert not any(loads.differences(expected, one) for one in attempts if one.status == 200)
 
 
 @pytest.mark.parametrize("route", loads.ROUTES)

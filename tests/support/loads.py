@@ -2,8 +2,11 @@
 
 import copy
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from http.client import IncompleteRead
 
 from support.texts import prose
 
@@ -17,7 +20,7 @@ SCHEMA = {
     "required": ["topic", "score"],
     "additionalProperties": False,
 }
-TEXT = prose(6000)
+TEXT = prose(6000).encode("ascii", "replace").decode()
 ODD = [
     None,
     True,
@@ -79,7 +82,7 @@ FIELDS = [
 class Request:
     path: str
     body: dict | bytes
-    leaves_after: int | None = None  # The lines of a stream that its client reads.
+    leaves_after: int | None = None  # The events of a stream that its client reads.
 
 
 def sound(rng, routes=GENERATING, tokens=32, prefix=400, tools=False):
@@ -145,7 +148,7 @@ def sound(rng, routes=GENERATING, tokens=32, prefix=400, tools=False):
             "/detokenize": {"tokens": [rng.randrange(500) for _ in range(20)]},
         }[path]
     leaves = body.get("stream") and rng.random() < 0.2
-    return Request(path, body, rng.randrange(12) if leaves else None)
+    return Request(path, body, rng.randint(1, 6) if leaves else None)
 
 
 def spoilt(rng, request):
@@ -204,17 +207,22 @@ class Outcome:
         return self.status != 200 or any(self.values("error"))
 
 
-def perform(client, request):
+def perform(client, request, on_event=lambda event: None):
     with client.opened(request.path, request.body) as response:
-        if "event-stream" not in response.headers["content-type"]:
-            return Outcome(response.status, [json.load(response)], True)
-        events = []
-        for count, line in enumerate(response):
-            if count == request.leaves_after:
-                return Outcome(response.status, events, False)
-            if line.startswith(b"data: {"):
-                events.append(json.loads(line[6:]))
-        return Outcome(response.status, events, True)
+        kind = response.headers["content-type"]
+        if "event-stream" not in kind:
+            return Outcome(response.status, [json.load(response)] if "json" in kind else [], True)
+        events, rest = [], b""
+        # Unlike `readline`, `read1` tells a stream that broke from one that ended.
+        with suppress(ConnectionError, IncompleteRead):
+            while len(events) < (request.leaves_after or math.inf):
+                if not (data := response.read1()):
+                    return Outcome(response.status, events, True)
+                *lines, rest = (rest + data).split(b"\n")
+                for line in (line for line in lines if line.startswith(b"data: {")):
+                    events.append(json.loads(line[6:]))
+                    on_event(events[-1])
+        return Outcome(response.status, events, False)
 
 
 def perform_all(client, requests, clients):

@@ -60,6 +60,7 @@ def make_app(service: Service) -> Starlette:
         **dict.fromkeys(HEALTH, lambda: json_response({"status": "ok"})),
         **dict.fromkeys(("/v1/models", "/models"), lambda: json_response(lookups.models(service))),
         "/v1/models/{name:path}": lambda: json_response(lookups.model(service)),
+        "/tokenizer_info": lambda: json_response(lookups.tokenizer_info(service)),
         "/metrics": lambda: Response(
             generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST
         ),

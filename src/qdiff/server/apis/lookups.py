@@ -1,10 +1,14 @@
-"""The routes that need no step of the model: its name, and llama-server's for tokens."""
+"""The routes that need no step of the model: its name, and its tokens.
+
+Those for tokens are llama-server's. They take vLLM's names too, by which lm-eval finds a tokenizer.
+"""
 
 from qdiff.runs.served.reading import piece_of
 from qdiff.server.apis.chat import read_conversation
 from qdiff.server.errors import Json
 from qdiff.server.fields import Fields
 from qdiff.server.service import Service
+from qdiff.text.prompt import chat_template
 
 
 def model(service: Service) -> Json:
@@ -31,10 +35,17 @@ def models(service: Service) -> Json:
     return {"object": "list", "data": [model(service)], "has_more": False, **ends}
 
 
+def tokenizer_info(service: Service) -> Json:
+    template = service.settings.template or chat_template(service.model.file)
+    return {"eos_token": None, **service.tokenizer.named_tokens, "chat_template": template or None}
+
+
 def tokenize(service: Service, fields: Fields) -> Json:
     tokenizer, special = service.tokenizer, fields.get("parse_special", bool, default=True)
-    ids = tokenizer.encode(fields.require("content", str), special=special)
-    if fields.get("add_special", bool):
+    ids = tokenizer.encode(
+        fields.require(fields.first_of("content", "prompt"), str), special=special
+    )
+    if fields.get(fields.first_of("add_special", "add_special_tokens"), bool):
         if tokenizer.adds_bos and tokenizer.bos is not None:
             ids.insert(0, tokenizer.bos)
         if tokenizer.adds_eos and tokenizer.eos is not None:
@@ -57,7 +68,8 @@ def detokenize(service: Service, fields: Fields) -> Json:
     if not all(type(token) is int and 0 <= token < size for token in ids):
         raise fields.wrong("tokens", f"must be ids from 0 to {size - 1}")
     pieces = {token: piece_of(token, service.tokenizer) for token in set(ids)}
-    return {"content": b"".join(map(pieces.__getitem__, ids)).decode(errors="replace")}
+    text = b"".join(map(pieces.__getitem__, ids)).decode(errors="replace")
+    return {"content": text, "prompt": text}
 
 
 def apply_template(service: Service, fields: Fields) -> Json:

@@ -1,0 +1,87 @@
+"""What the benchmarks of `qdiff serve` share: their arguments, and starting either server."""
+
+import argparse
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from qdiff.host import default_threads
+from qdiff.making.seeded import SHAPES, SPECIAL_TOKENS, _tokenizer, write_seeded
+from qdiff.sources import resolve
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import loads, replicas, serving, texts
+
+__all__ = ["arguments", "llama_server", "loads", "qdiff_server", "replicas", "serving", "texts"]
+
+HOUR = 3600
+_folder = tempfile.TemporaryDirectory()
+
+
+def arguments(description, peer=False, **counts):
+    """MODEL [SETUP] [-t N], and a flag for each of `counts`, with that default."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a GGUF, demo:Q8_0, or a seeded shape such as 1b:Q4_K_M")
+    parser.add_argument("setup", nargs="?", default="exact")
+    parser.add_argument("-t", "--threads", type=int, default=default_threads())
+    for name, default in counts.items():
+        many = "+" if isinstance(default, list) else None
+        kind = type(default[0] if many else default)
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(
+            flag, type=kind, nargs=many, default=default, help=f"default: {default}"
+        )
+    if peer:
+        parser.add_argument("--llama", metavar="COMMAND", help="such as 'llama-server -fa on'")
+    args = parser.parse_args()
+    shape, _, mix = args.model.partition(":")
+    if shape in SHAPES:
+        path, sizes = Path(_folder.name) / f"{shape}.gguf", SHAPES[shape]
+        args.model = write_seeded(path, _in_ascii(sizes) if peer else sizes, mix or "Q8_0")
+    else:
+        args.model = resolve(args.model)
+    return args
+
+
+def _in_ascii(shape):
+    """Random weights choose random bytes, and llama-server fails on a text that is not UTF-8."""
+    key = "tokenizer.ggml.tokens"
+    tokens, first = _tokenizer(shape.vocabulary)[key], len(SPECIAL_TOKENS)
+    tokens[first + 128 : first + 256] = [f"#{byte}" for byte in range(128, 256)]
+    return replace(shape, metadata={**shape.metadata, key: tokens})
+
+
+@contextmanager
+def qdiff_server(args, *flags, setup=None, **options):
+    words = setup or args.setup, "-m", args.model, "-t", args.threads, *flags
+    with serving.command(*words, stderr=None, **options) as server:
+        server.timeout = HOUR
+        yield server
+
+
+@contextmanager
+def llama_server(args, slots, context):
+    """With `context` tokens for each slot, since it cannot preempt."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        server = serving.Client(probe.getsockname()[1], timeout=HOUR)
+    program, *own = args.llama.split()
+    flags = f"--host 127.0.0.1 --port {server.port} -t {args.threads} -np {slots} --offline"
+    words = [program, "-m", args.model, *flags.split(), "-c", str(slots * context), *own]
+
+    def is_ready():
+        assert process.poll() is None, f"this failed: {' '.join(map(str, words))}"
+        with suppress(ConnectionError):
+            return server.send("/health").status == 200
+
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            serving.wait_until(is_ready, 600)
+            yield server
+        finally:
+            process.kill()
