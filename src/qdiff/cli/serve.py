@@ -2,11 +2,10 @@
 
 import gc
 import importlib.util
-import json
 import os
 import signal
 import sys
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any, get_args
 
 from qdiff.cli import options
@@ -48,7 +47,6 @@ def declare(parser: ArgumentParser) -> None:
     add = (group := parser.add_argument_group("answers")).add_argument
     add("-a", "--alias", metavar="NAME", help="what responses call the model")
     options.add_template(group)
-    add("--chat-template-kwargs", type=_object, default={}, metavar="JSON", help="its variables")
     add("--parse-special", action="store_true", help="read control tokens in any message")
     add("--pooling", choices=get_args(Pooling), help="for embeddings (default: the file's)")
     options.add_length(parser, None, "as the API has it")
@@ -58,13 +56,6 @@ def declare(parser: ArgumentParser) -> None:
     # llama-server's: for what is always on here, and for what the setup says.
     parser.add_argument("--jinja", "--metrics", "--embeddings", action="store_true", help=SUPPRESS)
     parser.add_argument("-ngl", "--n-gpu-layers", dest="layers", help=SUPPRESS)
-
-
-def _object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        raise ArgumentTypeError(f"{text!r:.40} is not a JSON object") from None
 
 
 def main(args: Namespace) -> int:
@@ -111,7 +102,7 @@ def _settings(args: Namespace) -> "Settings":
         draws_seed=draws_seed,
         max_tokens=args.max_tokens,
         template=read_text(path, whole=True) if path else None,
-        variables=args.chat_template_kwargs,
+        variables=args.chat_template_kwargs or {},
         date=args.date,
         parse_special=args.parse_special,
         pooling=args.pooling,
