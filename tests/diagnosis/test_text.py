@@ -8,6 +8,7 @@ import qdiff
 from qdiff.making.seeded import SHAPES
 from qdiff.runs import Run, record
 from qdiff.text.prompt import build_prompt
+from qdiff.text.tokenizer import Tokenizer
 
 MESSAGE = "tell me the tale of the eastern sea"
 
@@ -113,6 +114,19 @@ def test_wrong_tokens_for_the_prompt_are_named(judge, model, prompt, words):
     found = judge.diagnose(run, prompt=MESSAGE)
     assert outcome(found) == ("bug", ("tokenization",))
     assert words in found.summary
+    assert found.at_fault == (None if words == "another text" else "engine")
+
+
+def test_a_file_is_blamed_where_its_header_splits_a_marker(model, prompt):
+    kinds = np.ones(len(model.tokenizer), np.int32)
+    file = replace(model.file, metadata={**model.file.metadata, "tokenizer.ggml.token_type": kinds})
+    judge, right = qdiff.Judge(file, threads=1), record(model, prompt, 2)
+    found = judge.diagnose(right, prompt=MESSAGE)
+    assert (found.verdict, found.at_fault) == ("expected", "file")
+    assert "Convert the model again" in found.next_step
+
+    split = record(model, build_prompt(file, Tokenizer(file), text=MESSAGE).ids, 2)
+    assert "The file is at fault" in judge.compare(split, right).summary
 
 
 @pytest.mark.parametrize("words", ["twice", "split as text"])
@@ -123,7 +137,7 @@ def test_plain_mistakes_in_tokens_show_without_the_prompt(judge, model, prompt, 
 
 def test_another_template_is_pointed_out_but_is_no_bug(judge, model):
     found = judge.diagnose(record(model, model.tokenizer.encode(MESSAGE), 2), prompt=MESSAGE)
-    assert found.verdict == "expected"
+    assert (found.verdict, found.at_fault) == ("expected", "template")
     assert "did not use the file's chat template" in found.evidence[0]
 
 

@@ -16,7 +16,7 @@ from qdiff.text.readings import check_tokens
 from qdiff.text.tokenizer import Tokenizer
 from qdiff.text.vocabulary import KEY
 
-TEXT = "He was starring on television in 2024 (as I'm told):\n\n1. Cafe\u0301 iPhone हिन्दी"
+TEXT = "He was starring on television in 2024 (as I'm told):\n\n1. Cafe\u0301 สวัสดีครับ ที่นี่ हिन्दी"
 CHATML = chats.LIKE_PHI_4.replace("<|{{ m.role }}|>", "<|im_start|>{{ m.role }}\n")
 MISTRAL = "{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
 
@@ -85,7 +85,8 @@ def test_a_step_of_the_publishers_that_a_gguf_lacks_is_no_bug():
     model = changed("qwen35", pre="gpt-4o")
     rule = PRETOKENIZERS["gpt-4o"]
     ids = model[1].under(replace(rule, patterns=rule.published)).encode(TEXT)
-    assert "approximates" in judged(model, ids, text=TEXT)[2]
+    for raw in True, False:  # It shows inside another template too.
+        assert "approximates" in judged(model, ids, text=TEXT, raw=raw)[2]
 
     model = published("llama-spm")
     unspaced = [*ids_of(model, text="So</s>"), *model[1].encode_fragment("then")]

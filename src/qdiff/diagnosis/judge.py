@@ -239,18 +239,21 @@ def _numbers_verdict(subject: Subject, seen: Observation | None) -> Diagnosis:
 
 
 def _with_remark(subject: Subject, found: Diagnosis, cause: str, remark: Remark) -> Diagnosis:
+    found = replace(found, at_fault=remark.culprit or found.at_fault)
     if not remark.is_bug:
-        return replace(found, evidence=(remark.words, *found.evidence))
-    causes, steps = [cause], [subject.step(FAULTS[cause].fix)]
+        steps = filter(None, [remark.cure, found.next_step])
+        next_step = " ".join(steps) or None
+        return replace(found, evidence=(remark.words, *found.evidence), next_step=next_step)
+    causes, fixes = [cause], [remark.cure or subject.step(FAULTS[cause].fix)]
     if found.verdict == "bug":
-        causes, steps = [*causes, *found.causes], [*steps, found.next_step or ""]
+        causes, fixes = [*causes, *found.causes], [*fixes, found.next_step or ""]
     return replace(
         found,
         verdict="bug",
         causes=tuple(dict.fromkeys(causes)),
         summary=remark.words,
         evidence=(f"On the tokens as they are: {found.summary}", *found.evidence),
-        next_step=" ".join(dict.fromkeys(steps)).strip(),
+        next_step=" ".join(dict.fromkeys(fixes)).strip(),
     )
 
 

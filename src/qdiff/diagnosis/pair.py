@@ -52,6 +52,11 @@ def pair_verdict(
         )
     if is_prompt:
         summary = f"The runs were given different prompts, from position {shared}."
+        seen = (side for run, side in zip(runs, sides, strict=True) if not run.is_text)
+        if blaming := [side for side in seen if side.at_fault]:
+            # Its first evidence is the check of its tokens.
+            summary += f" {blaming[-1].evidence[0]}"
+            return replace(found, summary=summary, next_step=blaming[-1].next_step)
         return replace(found, summary=summary, next_step=readings.TEMPLATE_CURE)
     for name, side in zip(ORDINALS, sides, strict=True):
         if side.verdict == "inconclusive":

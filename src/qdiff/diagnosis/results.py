@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from qdiff.arrays import Array
+from qdiff.text.remarks import Culprit
 
 Verdict = Literal["identical", "expected", "bug", "inconclusive"]
 Status = Literal["found", "ruled-out", "open"]
@@ -93,6 +94,7 @@ class Diagnosis:
     operations: tuple[Operation, ...] = ()
     reproducer: Reproducer | None = None
     candidates: tuple[str, ...] = ()  # Of a bug with no cause: those that it resembles, best first.
+    at_fault: Culprit | None = None  # Where the ids are not those of the prompt.
 
     def noting(self, *evidence: str) -> "Diagnosis":
         return replace(self, evidence=(*self.evidence, *evidence))

@@ -95,8 +95,9 @@ def _other_text(tokenizer: Tokenizer, ids: list[int], meant: IntendedPrompt) -> 
     if meant.prompt.templated and words and words[-1] in read:
         # The tokens up to the last message's end can still be checked.
         upto = read[: read.index(words[-1]) + len(words[-1])]
-        proper = encode_decoded(tokenizer, upto)[:-1]
-        if ids[: len(proper)] != proper and tokenizer.decode(proper) in upto:
+        proper = encode_decoded(tokenizer, upto)
+        is_checked = tokenizer.decode(proper) == upto
+        if is_checked and shared_length(ids, proper) < len(proper) - 1:
             return _other_split(tokenizer, ids, upto, proper)
         if remark := defects.foreign_template(tokenizer, ids, text):
             return remark
@@ -104,7 +105,8 @@ def _other_text(tokenizer: Tokenizer, ids: list[int], meant: IntendedPrompt) -> 
             fact = f"The engine's chat template is at fault: it drops {lost[0][:EXCERPT]!r}."
             return Remark(fact, True, "template", TEMPLATE_CURE)
         fact = f"The engine did not use the file's chat template: {parting}."
-        return Remark(f"{fact} Its tokenizer is not at fault.", False, "template", TEMPLATE_CURE)
+        fact += " Its tokenizer split that text rightly." * is_checked
+        return Remark(fact, False, "template", TEMPLATE_CURE)
     if _letters(read).startswith(_letters(text)):
         return _blame_engine(f"it changes spaces, accents or control characters: {parting}")
     rests = read[at : at + COMPARED], text[at : at + COMPARED]

@@ -51,8 +51,9 @@ def explain(
         return expected(summary, "Any bug that leaves the text fluent.")
     if reading := _other_reading(subject, noise, needed):
         if reading.is_bug:
-            return bug(tokenization, reading.words)
-        return replace(expected(reading.words, SMALL_BUGS), next_step=readings.TEMPLATE_CURE)
+            return replace(bug(tokenization, reading.words), at_fault=reading.culprit)
+        fits_another = expected(reading.words, SMALL_BUGS)
+        return replace(fits_another, next_step=reading.cure, at_fault=reading.culprit)
     if misses > 1 and (penalty := picks.penalty(NEAR_TIE * noise)):
         return bug(sampling, f"The text is greedy under a repeat penalty of about {penalty}.")
 
