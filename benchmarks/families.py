@@ -79,7 +79,7 @@ def verdicts(path, build=None):
             prompt = tokenizer.encode(" ".join(texts[20 + 4 * index :][:12]))[:length]
             diagnosis = judge.diagnose(engine.run(prompt, 4))
             counts[diagnosis.verdict] += 1
-            print(length, diagnosis.verdict, diagnosis.cause, flush=True)
+            print(length, diagnosis.verdict, *diagnosis.causes, flush=True)
     print(dict(counts))
 
 
