@@ -6,7 +6,7 @@
 
 namespace qdiff::QDIFF_ISA {
 
-constexpr int kFewTokens = 4;  // Fewer do not repay unpacking the weights.
+constexpr int kFewTokens = 2;  // So few do not repay unpacking the weights.
 
 // How a group's integer sum is made: from pairs of 16-bit integers, or from bytes, with one plane
 // of activations or two. Formats that agree on all this share their prefill kernel.
@@ -102,40 +102,49 @@ INLINE void add_group(Operand operand, const Floats* scales, const Floats* minim
   }
 }
 
-// Decoding: one token, with the weights decoded in registers as they stream in from memory.
+// One chunk of a tile for one token, with the weights decoded in registers.
 template <class F, class D>
-void multiply_token(const Product& product, int panel, int token) {
+INLINE Floats multiply_chunk(const uint8_t* at, int blocks, Quantized x) {
   constexpr int kGroups = F::weights / F::group * F::parts;
   constexpr int kGroupBytes = kTileBlockBytes<F> / kGroups;
+  asm volatile("" : "+r"(at));  // Or the scales are decoded once for all tokens, and spilled.
+  Floats chunk[1][1] = {};
+  for (int b = 0; b < blocks; b++, at += kTileBlockBytes<F>) {
+    const typename F::B block{at};
+    UNROLL for (int g = 0; g < kGroups; g++) {
+      prefetch(at + kAhead + g * kGroupBytes, kGroupBytes);
+      const Floats scale = F::scale(block, g), minimum = F::minimum(block, g);
+      // Reading a word again for the next group is cheaper than the spill that keeps it.
+      const uint8_t* again = at;
+      asm volatile("" : "+r"(again));
+      const auto quads = group_codes<F>({again}, g);
+      const auto codes = [&](int step, int) INLINE_LAMBDA { return operand<F, D>(quads, step); };
+      add_group<D>(codes, &scale, &minimum, x, b * kGroups + g, chunk);
+      chunk[0][0] = pinned(chunk[0][0]);
+    }
+  }
+  return chunk[0][0];
+}
+
+// Decoding. The tokens take turns at each chunk, so that the weights stream in at an even pace.
+template <class F, class D>
+void multiply_few(const Product& product, int panel) {
   const uint8_t* at = tile_of<F>(product, panel, 0);
-  Floats totals[kPanelTiles];
+  Floats totals[kFewTokens][kPanelTiles] = {};
   for (int tile = 0; tile < kPanelTiles; tile++) {
-    Floats total{};
     for (int first = 0; first < product.columns; first += kChunk) {
-      const Quantized x = product.codes.at(first / kChunk, token);
       const int blocks =
           F::weights == kChunk ? 1 : smaller(kChunk, product.columns - first) / F::weights;
-      Floats chunk[1][1] = {};
-      for (int b = 0; b < blocks; b++, at += kTileBlockBytes<F>) {
-        const typename F::B block{at};
-        UNROLL for (int g = 0; g < kGroups; g++) {
-          prefetch(at + kAhead + g * kGroupBytes, kGroupBytes);
-          const Floats scale = F::scale(block, g), minimum = F::minimum(block, g);
-          // Reading a word again for the next group is cheaper than the spill that keeps it.
-          const uint8_t* again = at;
-          asm volatile("" : "+r"(again));
-          const auto quads = group_codes<F>({again}, g);
-          const auto codes = [&](int step, int)
-                                 INLINE_LAMBDA { return operand<F, D>(quads, step); };
-          add_group<D>(codes, &scale, &minimum, x, b * kGroups + g, chunk);
-          chunk[0][0] = pinned(chunk[0][0]);
-        }
+      for (int token = 0; token < product.tokens; token++) {
+        totals[token][tile] +=
+            multiply_chunk<F, D>(at, blocks, product.codes.at(first / kChunk, token));
       }
-      total += chunk[0][0];
+      at += blocks * kTileBlockBytes<F>;
     }
-    totals[tile] = total;
   }
-  write_panel(product, panel, token, totals);
+  for (int token = 0; token < product.tokens; token++) {
+    write_panel(product, panel, token, totals[token]);
+  }
 }
 
 // One chunk of kRowVectors tiles, decoded once for all the tokens of a prefill.
@@ -153,9 +162,7 @@ void unpack(const uint8_t* at, int columns, int v, Unpacked<D>& to) {
   auto* group = to.groups;
   for (int column = 0; column < columns; column += F::weights, at += kTileBlockBytes<F>) {
     const typename F::B block{at};
-    for (int g = 0; g < kGroups; g++, group++) {
-      prefetch(at + (kChunk / F::weights * kGroups + g) * (kTileBlockBytes<F> / kGroups),
-               kTileBlockBytes<F> / kGroups);
+    UNROLL for (int g = 0; g < kGroups; g++, group++) {
       const auto quads = group_codes<F>(block, g);
       UNROLL for (int step = 0; step < D::steps; step++) {
         group->operands[step][v] = operand<F, D>(quads, step);
@@ -166,10 +173,41 @@ void unpack(const uint8_t* at, int columns, int v, Unpacked<D>& to) {
   }
 }
 
+// Fetches a strip's next chunk, a little for each group that is multiplied. In one burst it would
+// stall the core, and then leave the memory idle.
+struct Lookahead {
+  const uint8_t* next;
+  size_t tile_stride, step;
+
+  // As many lines each time, so that the branch is predicted. Some are fetched twice.
+  INLINE void advance() {
+    for (size_t i = 0; i < step; i += 64) {
+      UNROLL for (int v = 0; v < kRowVectors; v++) prefetch(next + v * tile_stride + i, 1);
+    }
+    next += step;
+  }
+};
+
+// Fetches group `g`'s share of T tokens' chunks. A long step's activations overflow the
+// second-level cache, and the hardware does not follow reads that hop between tokens.
 template <class D, int T>
-INLINE void multiply_unpacked(const Unpacked<D>& weights, int groups, Quantized x, Floats* totals) {
+INLINE void fetch_tokens(Quantized x, int g) {
+  const auto fetch = [&](const auto* chunks) INLINE_LAMBDA {
+    constexpr int kBytes = T * sizeof *chunks * D::group / (kChunk * D::parts);
+    const uint8_t* from = reinterpret_cast<const uint8_t*>(chunks) + g * kBytes;
+    UNROLL for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(from + i);
+  };
+  D::pairs ? fetch(x.pairs) : fetch(x.bytes);
+  fetch(x.scales);
+}
+
+template <class D, int T>
+INLINE void multiply_unpacked(const Unpacked<D>& weights, int groups, Quantized x, Floats* totals,
+                              Lookahead& ahead) {
   Floats chunk[T][kRowVectors] = {};
   for (int g = 0; g < groups; g++) {
+    ahead.advance();
+    fetch_tokens<D, T>(x.at(0, T), g);
     const auto& group = weights.groups[g];
     const auto codes = [&](int step, int v) INLINE_LAMBDA { return group.operands[step][v]; };
     add_group<D>(codes, group.scales, group.minimums, x, g, chunk);
@@ -190,25 +228,34 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
   Unpacked<D> strips[kStrips];
   Floats totals[kStepTokens][kPanelTiles];
   __builtin_memset(totals, 0, product.tokens * sizeof totals[0]);
-  const uint8_t* at = product.weights + panel * kPanelTiles * tile_stride;
+  const uint8_t *tiles = product.weights + panel * kPanelTiles * tile_stride, *at = tiles;
   for (int first = 0; first < product.columns; first += kChunk, at += chunk_bytes) {
     const int columns = smaller(kChunk, product.columns - first);
     const int groups = columns / D::group * D::parts;
     for (int tile = 0; tile < kPanelTiles; tile++) {
       unpack(at + tile * tile_stride, columns, tile % kRowVectors, strips[tile / kRowVectors]);
     }
+    const bool is_last = first + kChunk >= product.columns;
+    const uint8_t* next = is_last ? tiles + kPanelTiles * tile_stride : at + chunk_bytes;
+    const size_t step = ceil_div(chunk_bytes, groups * ceil_div(product.tokens, kIntegerTokens));
+    Lookahead aheads[kStrips];
+    for (int strip = 0; strip < kStrips; strip++) {
+      aheads[strip] = {next + strip * kRowVectors * tile_stride, tile_stride, step};
+    }
     int token = 0;
     const auto take = [&](auto count) INLINE_LAMBDA {
       for (; token + count <= product.tokens; token += count) {
         const Quantized x = product.codes.at(first / kChunk, token);
         for (int strip = 0; strip < kStrips; strip++) {
-          multiply_unpacked<D, decltype(count)::value>(strips[strip], groups, x,
-                                                       totals[token] + strip * kRowVectors);
+          multiply_unpacked<D, decltype(count)::value>(
+              strips[strip], groups, x, totals[token] + strip * kRowVectors, aheads[strip]);
         }
       }
     };
     take(std::integral_constant<int, kIntegerTokens>());
-    if constexpr (kIntegerTokens > kFewTokens) take(std::integral_constant<int, kFewTokens>());
+    if constexpr (kIntegerTokens > 4) take(std::integral_constant<int, 4>());
+    if constexpr (kIntegerTokens > 3) take(std::integral_constant<int, 3>());
+    if constexpr (kIntegerTokens > 2) take(std::integral_constant<int, 2>());
     take(std::integral_constant<int, 1>());
   }
   for (int token = 0; token < product.tokens; token++) {
@@ -219,10 +266,9 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
 template <class F, int Planes>
 void multiply_planes(const Product& product, int panel) {
   constexpr bool kBytesFit = F::bits <= kByteBits;
-  if (product.tokens < kFewTokens) {
+  if (product.tokens <= kFewTokens) {
     using D = std::conditional_t<kBytesFit, ByteDot<F, Planes>, PairDot<F, F::zero>>;
-    for (int token = 0; token < product.tokens; token++)
-      multiply_token<F, D>(product, panel, token);
+    multiply_few<F, D>(product, panel);
   } else {
 #ifdef QDIFF_SQUARES
     using Squares = SquareDot<F::group, F::parts, F::minimums>;

@@ -101,7 +101,7 @@ def test_exact_products_have_the_definitions_bits(backend, name, rng):
         tensor = with_scales(tensor, lambda count: rng.choice(scales, count))
     x = awkward(rng, 23, tensor.columns)
     expected = product(ORACLE, tensor, x)
-    for tokens in (1, 3, 23):
+    for tokens in (1, 2, 3, 6, 23):  # Each count of tokens that a kernel takes at once.
         assert_same_bits(product(backend, tensor, x[:tokens]), expected[:tokens])
 
 
