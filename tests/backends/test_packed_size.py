@@ -7,6 +7,7 @@ from qdiff.backends.cpu import CpuBackend
 from qdiff.backends.webgpu.layout import upload
 from qdiff.files.formats import FORMATS
 from qdiff.graph.builder import matmul_plan
+from qdiff.graph.weights import Weights
 from qdiff.making.random_weights import seeded_tensor
 from qdiff.numerics.setup import Setup
 
@@ -37,3 +38,9 @@ def test_so_it_does_in_cudas_tiles():
     for weights in matrices():
         held = tiles.tiled_bytes(weights.format, weights.rows, weights.columns)
         assert 1 <= held / weights.tensor.data.nbytes <= MOST, weights
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+def test_floats_take_their_own_bytes_on_the_cpu(name):
+    tensor = seeded_tensor("w", name, (64, 96))
+    assert CpuBackend(threads=1).held_bytes(Weights(tensor)) == tensor.data.nbytes

@@ -48,9 +48,14 @@ class CpuBackend:
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(CpuBlocks(graph.page_bytes), CpuBlocks(graph.state_bytes))
 
+    def row_bytes(self, weights: Weights) -> int:
+        """In memory, where some formats take up to a quarter more than in the file."""
+        blocks = weights.columns // max(weights.format.block, exact.BLOCK)  # Floats too.
+        return blocks * int(self.machine.block_bytes(weights.format.name))
+
     def held_bytes(self, weights: Weights) -> int:
-        rows, format = -(-weights.rows // _native.PANEL_ROWS) * _native.PANEL_ROWS, weights.format
-        return int(rows * weights.columns // format.block * self.machine.block_bytes(format.name))
+        panel: int = _native.PANEL_ROWS
+        return -(-weights.rows // panel) * panel * self.row_bytes(weights)
 
     def _load(self, matrices: list[Weights]) -> None:
         """Repack the matrices end to end in the order of their use, for a step to stream."""
