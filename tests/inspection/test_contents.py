@@ -18,6 +18,14 @@ def test_tensors_and_formats_are_those_that_the_gguf_package_reads(seeded):
     assert {one.format: one.tensors for one in found.formats} == counts
 
 
+def test_the_memory_counts_what_the_cpu_recodes(seeded):
+    def packed(name):
+        memory = qdiff.inspect(seeded("llama", name)).memory
+        return next(one.weight_bytes for one in memory if one.setup == "exact")
+
+    assert packed("TQ1_0") == packed("TQ2_0")
+
+
 def test_the_memory_of_each_form_is_that_of_the_matrices(seeded):
     found = qdiff.inspect(seeded(), context=100)
     multiplied = [t for t in found.tensors if len(t.shape) == 2 and t.name != "token_embd.weight"]

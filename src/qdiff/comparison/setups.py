@@ -12,6 +12,7 @@ from qdiff.comparison.results import Cost, Side
 from qdiff.comparison.sides import side_of
 from qdiff.engine.model import GREEDY, Model, load
 from qdiff.files.model_file import ModelFile
+from qdiff.inspection.roundings import held_bytes
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
@@ -54,7 +55,7 @@ class SetupRunner:
         decoded = len(ticks) > 1 and not self.follows
         cost = Cost(
             statistics.median(np.diff(ticks).tolist()) if decoded else None,
-            sum(weights.bytes for weights in model.runner.graph().matrices),
+            held_bytes(model.runner.graph().matrices, model.setup),
         )
         shared = run if self._covers_anchor(run) else self.on_shared_tokens(model)
         side = replace(side_of(name, run, self.tokenizer), shared=shared, setup=setup, cost=cost)

@@ -112,7 +112,7 @@ def _signed(codes: Array, signs: Bytes) -> Array:
     return codes.reshape(negative.shape) * (1 - 2 * negative)
 
 
-def _with_parity(sevens: Array) -> Bytes:
+def _with_parity(sevens: Array) -> Array:
     """Eight signs from the low seven bits: an even number of them is set."""
     sevens = sevens.astype(np.uint8) & 127
     parity = sevens ^ sevens << 4
@@ -120,7 +120,7 @@ def _with_parity(sevens: Array) -> Bytes:
     return sevens | (parity ^ parity << 1) & 128
 
 
-def _odd(d: Bytes, steps: Array, unit: float) -> Floats:
+def _odd(d: Array, steps: Array, unit: float) -> Floats:
     """The grid formats' scales are odd multiples of a fraction of `d`."""
     return halves(d) * np.float32(unit) * (2 * steps + 1).astype(np.uint8)
 

@@ -10,7 +10,7 @@ from qdiff.families.architecture import Architecture, read_architecture
 from qdiff.families.forward import ForwardPass
 from qdiff.files.model_file import ModelFile
 from qdiff.graph import PAGE
-from qdiff.inspection.roundings import matrices, rounding_words, weight_bytes
+from qdiff.inspection.roundings import held_bytes, matrices, rounding_words, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
 from qdiff.runs.recording import as_prompt
@@ -190,7 +190,7 @@ def _memory(
         return MemoryInfo(str(setup), weight_bytes(file, setup), None)
     graph = ForwardPass(file, architecture, setup, 1, 1).build()
     cache = sum(graph.page_bytes.values()) * tokens // PAGE + sum(graph.state_bytes.values())
-    return MemoryInfo(str(setup), sum(weights.bytes for weights in graph.matrices), cache)
+    return MemoryInfo(str(setup), held_bytes(graph.matrices, setup), cache)
 
 
 def _prompt(file: ModelFile, source: str | Prompt | Iterable[int]) -> PromptInfo:

@@ -1,11 +1,14 @@
 """What a setup does with a file's matrices, without loading them."""
 
 import re
+from collections.abc import Iterable
 
+from qdiff.backends.cpu import CpuBackend
 from qdiff.families.architecture import TEXT_TENSORS, read_architecture
 from qdiff.files.model_file import ModelFile
 from qdiff.files.tensor import Tensor
 from qdiff.graph.builder import matmul_plan
+from qdiff.graph.weights import Weights
 from qdiff.numerics.setup import Setup
 
 # Tensors of more than one axis that no product reads.
@@ -22,7 +25,15 @@ def matrices(file: ModelFile) -> list[Tensor]:
 
 
 def weight_bytes(file: ModelFile, setup: Setup) -> int:
-    return sum(matmul_plan(tensor, setup, 1)[0].bytes for tensor in matrices(file))
+    return held_bytes([matmul_plan(tensor, setup, 1)[0] for tensor in matrices(file)], setup)
+
+
+def held_bytes(held: Iterable[Weights], setup: Setup) -> int:
+    """The matrices' bytes on the setup's device, less any padding."""
+    if setup.device != "cpu" or setup.numerics.arithmetic == "float64":
+        return sum(weights.bytes for weights in held)
+    cpu = CpuBackend(threads=1, isa="scalar")  # It recodes some formats, alike on every CPU.
+    return sum(weights.rows * cpu.row_bytes(weights) for weights in held)
 
 
 def rounding_words(tensor: Tensor, setup: Setup, tokens: int) -> str:
