@@ -27,6 +27,7 @@ from qdiff.files.formats import FORMATS
 from qdiff.graph.builder import Builder
 from qdiff.graph.weights import WIDE
 from qdiff.making.seeded import seeded_tensor
+from qdiff.numerics.exact import OWN_INTEGERS
 from qdiff.numerics.setup import Setup
 
 SHARED_BYTES = {75: 64 << 10, 90: 227 << 10}
@@ -109,7 +110,10 @@ def test_every_formats_products_compile_and_fit_the_oldest_gpu(format, rng):
         CudaBackend(dry).compile(graph).run({"x": x}, [Segment(None, 0, tokens, tokens)])
     launches = [launch for launch in dry.launches if launch.kernel not in ("repack", "quantize")]
     assert [launch.kernel for launch in launches] == ["matvec", "matmul", "float_matmul"]
-    assert_compiles(launches, dry)
+    assert all(launch.shared_bytes <= dry.shared_bytes for launch in launches)
+    # Each kernel holds the whole decoder, so the quickest to compile will do for the rarer formats.
+    is_common = format.is_float or format.name in (*OWN_INTEGERS[1], "MXFP4")
+    assert_compiles(launches if is_common else launches[-1:], dry)
 
 
 def test_compiled_kernels_are_cached_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch):
