@@ -22,9 +22,8 @@ def raw(server, body):
     link, data = socket.socket(), json.dumps(body).encode()
     link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     link.connect(("127.0.0.1", server.port))
-    link.sendall(
-        f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-    )
+    headers = f"Host: localhost\r\nContent-Length: {len(data)}"
+    link.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
     return link
 
 
@@ -50,6 +49,11 @@ def test_other_origins_and_host_names_are_refused_unless_allowed(server, model):
         responses = [open_.send(COMPLETIONS, BRIEF, headers) for headers in (*strangers, *others)]
     assert [response.status for response in responses] == [200, 200, 403, 403, 403]
     assert responses[0].headers["Access-Control-Allow-Origin"] == "https://app.example"
+
+
+def test_a_client_that_offers_http_2_is_answered(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert server.send(COMPLETIONS, BRIEF, offer).status == 200
 
 
 def test_no_url_is_fetched(server):
@@ -80,6 +84,7 @@ def nested(depth):
         ({"prompt": ["a"] * 9, "n": 32}, "over 256"),
         ({"prompt": [5] * 1025}, "1025 tokens > 1024"),
         ({"prompt": ["a"] * 200, "logprobs": 100, "max_tokens": 1000}, "4,194,304"),
+        ({"prompt": "a" * 8_000_000}, "too long: at least"),
         ({"stop": ["a"] * 65}, "at most 64"),
     ],
 )
@@ -92,7 +97,9 @@ def test_limits(server, fields, words):
 def test_a_large_body_and_endless_headers_are_refused(server):
     assert server.send(COMPLETIONS, b"", {"Content-Length": str(1 << 40)}).status == 413
     with socket.create_connection(("127.0.0.1", server.port)) as link:
-        link.sendall(b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        link.sendall(
+            b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+        )
         link.sendall((b"100000\r\n" + b" " * (1 << 20) + b"\r\n") * 9)
         assert link.recv(12) == b"HTTP/1.1 413"
     with socket.create_connection(("127.0.0.1", server.port)) as link:
@@ -117,7 +124,9 @@ def test_clients_that_stall_are_dropped(model, monkeypatch):
     with serving(model, send_buffer=4096) as server:
         monkeypatch.setattr(limits, "STALL_SECONDS", 0.5)
         with raw(server, ENDLESS), socket.create_connection(("127.0.0.1", server.port)) as slow:
-            slow.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
+            slow.sendall(
+                b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+            )
             assert slow.recv(1) == b""
             monkeypatch.setattr(limits, "STALL_SECONDS", 2)
             left = f'qdiff_requests_total{{route="{COMPLETIONS}",status="499"}}'

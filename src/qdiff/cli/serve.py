@@ -21,7 +21,7 @@ from qdiff.text.prompt import read_text
 if TYPE_CHECKING:
     from qdiff.server.service import Service, Settings
 
-PACKAGES = ("starlette", "uvicorn", "httptools", "llguidance", "prometheus_client")
+PACKAGES = ("starlette", "uvicorn", "llguidance", "prometheus_client")
 # After each step the model's thread waits for the GIL, by default for up to 5 ms.
 SWITCH_SECONDS = 0.0002
 

@@ -1,5 +1,6 @@
 """Bounds the requests that are under way, in number and in bytes. Only the event loop uses it."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ Claim = Callable[[int, int], None]  # More places, and more bytes.
 class Admission:
     def __init__(self, most_places: int) -> None:
         self.most_places, self.places, self.bytes = most_places, 0, 0
+        self.large_body = asyncio.Lock()
 
     @contextmanager
     def request(self) -> Iterator[Claim]:

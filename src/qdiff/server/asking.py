@@ -86,6 +86,7 @@ def read_prompts(service: Service, fields: Fields, name: str, most: int) -> list
         if not one and isinstance(one, str | list):
             raise fields.wrong(name, "is empty, or has an empty item. Give some text")
         if isinstance(one, str):
+            service.require_short(len(one), name)
             prompts.append(build_prompt(model.file, model.tokenizer, text=one, raw=True))
         elif isinstance(one, list) and all(type(token) is int for token in one):
             ids = checked_ids(one, model.vocabulary_size, ANY)

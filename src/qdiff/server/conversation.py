@@ -64,8 +64,11 @@ class Conversation:
         if is_constrained := is_forced or schema is not None:
             require_small([schema, *(tool.parameters for tool in callable_)])
 
-        prompt = self.prompt(service, fields)
-        service.require_room(prompt, "messages" if "messages" in fields else "input")
+        param = "messages" if "messages" in fields else "input"
+        # Templates drop the reasoning in an assistant's earlier turns.
+        shown = (turn["content"] for turn in self.messages if turn["role"] != "assistant")
+        service.require_short(sum(map(len, shown)), param)
+        service.require_room(prompt := self.prompt(service, fields), param)
         parallel = self.parallel and not self.named
         reading = Reading(
             chat=True,

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
@@ -77,7 +78,9 @@ class _Exchange:
     async def run(self, claim: Claim) -> int:
         endpoint, body = self._endpoint, await self._body(claim)
         # Templates, tokenizers and grammars can take seconds.
-        task = await asyncio.to_thread(lambda: endpoint.read(endpoint.service, parse(body)))
+        is_large = len(body) > limits.LARGE_BODY_BYTES
+        async with endpoint.admission.large_body if is_large else nullcontext():
+            task = await asyncio.to_thread(lambda: endpoint.read(endpoint.service, parse(body)))
         if isinstance(task, Task):
             claim(task.size - 1, 0)
             self._task, watch = task, asyncio.create_task(self._watch(task))

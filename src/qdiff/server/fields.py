@@ -135,7 +135,7 @@ class Fields:
                 if self.values[name] not in NEUTRAL[name]:
                     reason = "would change the answer, and is not supported here. Leave it out"
                     raise self.wrong(name, reason, "unsupported_parameter")
-            elif len(self.ignored) > len(NEUTRAL):
+            elif len(unread) > len(NEUTRAL) + len(HARMLESS):
                 raise self.wrong(name, "is one of too many unknown fields. Leave them out")
             elif meant := difflib.get_close_matches(name[:60], self._read, 1, _MISSPELT):
                 raise self.wrong(name, f"is unknown. Write {meant[0]}", "unknown_parameter")

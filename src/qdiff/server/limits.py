@@ -2,6 +2,7 @@
 
 BODY_BYTES = 8 << 20  # A million tokens of text, with room for JSON's escapes.
 HELD_BYTES = 16 * BODY_BYTES  # Of all requests under way. Parsed, they take several times that.
+LARGE_BODY_BYTES = 256 << 10  # These are read one at a time: one endless word takes seconds.
 HEADER_BYTES = 64 << 10
 BODY_DEPTH = 64  # Templates and grammars recurse into a request, and Python's stack is short.
 SCHEMA_BYTES = 128 << 10  # Of all that goes into one grammar. OpenAI allows 120,000 characters.

@@ -1,11 +1,15 @@
 """Sockets, uvicorn, and the clients that neither go on nor leave."""
 
 import asyncio
+import os
+import signal
 import socket
+from types import FrameType
 from typing import Any
 
+import h11
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qdiff.errors import QdiffError
 from qdiff.server import limits
@@ -37,6 +41,7 @@ def make_server(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
         make_app(service),
         http=Connection,
+        h11_max_incomplete_event_size=limits.HEADER_BYTES,
         ws="none",
         loop="asyncio",
         lifespan="on",
@@ -47,15 +52,24 @@ def make_server(service: Service) -> uvicorn.Server:
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
-class Connection(HttpToolsProtocol):
-    """uvicorn bounds neither a request's headers, nor its time, nor a wait to write."""
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(128 + sig)  # uvicorn would log a traceback for each answer that it cuts off.
+        super().handle_exit(sig, frame)
+
+
+class Connection(H11Protocol):
+    """uvicorn bounds neither the time to send a request nor a wait to write.
+
+    Its faster parser, httptools, loses the body of a request that offers HTTP/2, as Java's do.
+    """
 
     _reading: asyncio.TimerHandle | None = None
     _writing: asyncio.TimerHandle | None = None
-    _header_bytes: int | None = 0  # None while a body is read.
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -68,22 +82,13 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._reading is None:
-            self._await_request()
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
         super().data_received(data)
-        if (self._header_bytes or 0) > limits.HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response("The request's headers are too large.")
-
-    def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        _cancel(self._reading)
-        self._reading, self._header_bytes = None, 0
-        super().on_message_complete()
+        state = self.conn.their_state
+        if state is h11.SEND_BODY or (state is h11.IDLE and self.conn.trailing_data[0]):
+            self._await_request()
+        else:
+            _cancel(self._reading)
+            self._reading = None
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -94,7 +99,8 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def _await_request(self) -> None:
-        self._reading = self.loop.call_later(limits.STALL_SECONDS, self.transport.abort)
+        if self._reading is None:
+            self._reading = self.loop.call_later(limits.STALL_SECONDS, self.transport.abort)
 
     def _await_progress(self, before: int | None) -> None:
         if (unsent := self.transport.get_write_buffer_size()) == before:

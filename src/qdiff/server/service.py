@@ -39,6 +39,7 @@ class Service:
         self.name = settings.alias or model.file.path.name
         self.notes = provenance(model)  # What a receipt says of where it was made.
         self.numerics = self.notes["setup"].partition("@")[0]
+        self._longest_token = max([1, *map(len, self.tokenizer.vocabulary.tokens)])
 
     @property
     def pooling(self) -> Pooling | None:
@@ -72,12 +73,20 @@ class Service:
             **({"ignored": ignored} if ignored else {}),
         }
 
+    def require_short(self, characters: int, param: str) -> None:
+        """Spares the tokenizer a text that not even its longest tokens could fit."""
+        if (least := characters // self._longest_token) > self.model.context:
+            raise self._too_long(f"at least {least}", param)
+
     def require_room(self, prompt: Prompt, param: str) -> None:
+        if len(prompt.ids) > self.model.context:
+            raise self._too_long(len(prompt.ids), param)
+
+    def _too_long(self, count: int | str, param: str) -> Refusal:
         # Clients look for these words, or for the code, and then shorten their history.
-        if (count := len(prompt.ids)) > self.model.context:
-            raise Refusal(
-                f"prompt is too long: {count} tokens > {self.model.context} maximum context "
-                "length. Shorten it, or raise the server's context (-c).",
-                param=param,
-                code="context_length_exceeded",
-            )
+        return Refusal(
+            f"prompt is too long: {count} tokens > {self.model.context} maximum context length. "
+            "Shorten it, or raise the server's context (-c).",
+            param=param,
+            code="context_length_exceeded",
+        )

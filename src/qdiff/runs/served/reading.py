@@ -36,7 +36,7 @@ class Reader:
     ) -> None:
         self.ended = False
         self.stop: str | None = None  # The stop string that ended it, if one did.
-        self._reading, self._held = reading, ""
+        self._reading, self._held, self._tokens = reading, "", len(tokenizer)
         self._stop_ids = () if reading.ignore_eos else tokenizer.stop_ids
         self._parser, self._stream = None, tokenizer.stream(special=False)
         if reading.chat:
@@ -46,7 +46,7 @@ class Reader:
 
     def push(self, token: int, is_last: bool) -> list[Part]:
         self.ended = token in self._stop_ids
-        text = "" if self.ended else self._stream.push(token)
+        text = "" if self.ended or token >= self._tokens else self._stream.push(token)
         flushes = self.ended or is_last
         text = self._before_stop(text + self._stream.finish() if flushes else text, flushes)
         if self._parser is None:

@@ -21,7 +21,9 @@ class Completion(Choices):
 
     def __init__(self, service: Service, fields: Fields) -> None:
         default = service.settings.max_tokens or MAX_TOKENS
-        max_tokens = read_max_tokens(fields, default, "max_tokens", least=0)
+        max_tokens = read_max_tokens(
+            fields, default, "max_tokens", "max_completion_tokens", least=0
+        )
         n = fields.number("n", int, 1, limits.N, 1)
         if fields.get("best_of", int) not in (None, 1, n):
             raise fields.wrong("best_of", "is not supported. Use n", "unsupported_parameter")

@@ -75,6 +75,8 @@ def _turns(message: Fields) -> Iterator[Json]:
                 turn.setdefault("tool_calls", []).append(call)
             case "tool_result":
                 identity, has_results = block.require("tool_use_id", str), True
+                if block.get("is_error", bool):  # No template has a place for it.
+                    block.ignore("is_error")
                 yield {"role": "tool", "tool_call_id": identity, "content": block.text("content")}
     if turn["content"] or not has_results:
         yield turn
