@@ -87,6 +87,27 @@ double read_rate(Machine& machine, size_t bytes) {
   return best;
 }
 
+std::vector<int> choose(Machine& machine, Array<const float, 2> logits, const nb::bytes& packed,
+                        bool allows_bans) {
+  const size_t rows = logits.shape(0), count = logits.shape(1);
+  if (!count || packed.size() != rows * sizeof(Draw)) throw std::invalid_argument("a row, a draw");
+  std::vector<Draw> draws(rows);
+  std::copy_n(packed.c_str(), packed.size(), reinterpret_cast<char*>(draws.data()));
+  std::vector<int> tokens(rows);
+  const Unlocked unlocked;
+  std::lock_guard lock(machine.busy);
+  const DefaultFloats floats;
+  const size_t shares = std::min(rows, size_t(machine.pool.threads())), each = 2 * count + 64;
+  machine.scratch.resize(std::max(machine.scratch.size(), shares * each));
+  machine.pool.run(int(shares), [&](int share) {
+    for (size_t row = share; row < rows; row += shares) {
+      tokens[row] = machine.kernels.choose(logits.data() + row * count, int(count), draws[row],
+                                           allows_bans, machine.scratch.data() + share * each);
+    }
+  });
+  return tokens;
+}
+
 void bind_roundings(nb::module_& m) {
   nb::enum_<Rounding::Kind>(m, "RoundingKind")
       .value("f16", Rounding::Kind::f16)
@@ -174,6 +195,7 @@ NB_MODULE(_native, m) {
              }
              format.load_grid(codes.data());
            })
+      .def("choose", choose)
       .def("read_rate", read_rate, nb::call_guard<Unlocked>());
   nb::class_<Memory>(m, "Memory").def(nb::init<size_t>());
   nb::class_<Blocks>(m, "Blocks")

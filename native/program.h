@@ -25,6 +25,7 @@ struct Machine {
   const Kernels& kernels;
   Pool pool;
   std::mutex busy;
+  std::vector<Candidate> scratch;  // The sampler's.
 };
 
 // Weights in the kernels' layout, in memory that they share with the rest of a graph's.

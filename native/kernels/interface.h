@@ -198,6 +198,20 @@ struct RowKernel {
 #define QDIFF_ENUMERATOR(name) name,
 enum class Primitive : int32_t { QDIFF_PRIMITIVES(QDIFF_ENUMERATOR) };
 
+// As numerics/sampling.py has it.
+struct Draw {
+  float steepness;  // Negative for a greedy choice.
+  uint32_t top_k;
+  double top_p;
+  float least;
+  uint64_t random;
+};
+
+struct Candidate {
+  float logit;
+  int32_t id;
+};
+
 struct Kernels {
   const char* name;
   const FormatKernels* formats;
@@ -212,6 +226,10 @@ struct Kernels {
 
   void (*convolve)(const Convolution&, const Run&, int first_channel, int end, const Arithmetic&);
   void (*scan)(const ScanShape&, const Run&, int head, const Arithmetic&);
+
+  // A token, or -1 if a logit is not finite. With `allows_bans`, some may be minus infinity.
+  // `scratch` holds `2 * count + 64` entries.
+  int (*choose)(const float* logits, int count, const Draw&, bool allows_bans, Candidate* scratch);
 
   // Reads memory as fast as this instruction set can, for the benchmark's ceiling.
   uint32_t (*read)(const uint8_t* memory, size_t bytes);

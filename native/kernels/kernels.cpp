@@ -7,6 +7,7 @@
 #include "recurrence.h"
 #include "rounding.h"
 #include "rows.h"
+#include "sampling.h"
 
 namespace qdiff::QDIFF_ISA {
 namespace {
@@ -61,6 +62,7 @@ extern const Kernels kKernels = {
     round,
     convolve,
     scan,
+    choose,
     read,
 };
 

@@ -14,6 +14,7 @@ if sys.platform == "darwin":
 
 from support.backends import model_on
 
+from qdiff import Sampling
 from qdiff.backends.cuda import CudaBackend, compiler, device
 from qdiff.backends.cuda.compiler import Source, Target
 from qdiff.backends.cuda.fusion import fuse
@@ -64,7 +65,10 @@ class DryDevice:
     def activate(self, *arguments):
         pass
 
-    upload = download = activate
+    def launch_aside(self, launch):
+        self.launches.append(launch)
+
+    upload = download = clear = activate
 
 
 def assert_compiles(launches, dry):
@@ -85,6 +89,8 @@ def test_every_kernel_is_launched_and_compiles(capability, seeded):
         session = model_on(CudaBackend(dry), seeded("qwen3"), setup).session(64)
         session.feed(range(20), last=1)
         session.feed([1])
+    sampling = Sampling(1.0, top_k=9)
+    model_on(CudaBackend(dry), seeded("qwen3")).generate([1], 1, sampling=sampling, digest=True)
     launches, dry.launches = dry.launches, []
     for shape in "qwen35moe", "deepseek2":
         session = model_on(CudaBackend(dry), seeded(shape)).session(64)

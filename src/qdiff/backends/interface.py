@@ -77,6 +77,7 @@ class Program(Protocol):
         """One step: the graph's outputs, in new arrays, from a value for each `Input` node.
 
         Inputs are contiguous and of the graph's float type, and under `exact` already flushed.
+        A GPU's program may also have `draw`, which chooses tokens there: see `Runner.draw`.
         """
 
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qdiff.arrays import Array, Floats
+from qdiff.backends.drawing import NO_TOKEN, draw_shaped
 from qdiff.errors import QdiffError
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.shaping import Shaper
@@ -49,7 +50,8 @@ class Chooser:
                 f"the logit bias and the grammar leave no token for position {len(tokens)}. "
                 "Ban fewer tokens."
             )
-        return self._sampling.choose(shaped, len(tokens))
+        token = draw_shaped(shaped, self._sampling.draw(len(tokens)))
+        return self._sampling.choose(shaped, len(tokens)) if token == NO_TOKEN else token
 
 
 class _Grammar:

@@ -7,7 +7,7 @@ from qdiff.arrays import Floats
 from qdiff.engine.requests import Request
 from qdiff.engine.scheduler import Scheduler
 from qdiff.errors import QdiffError
-from qdiff.numerics.digest import run_digest, step_hash
+from qdiff.numerics.digest import run_digest
 from qdiff.text.tokenizer import Tokenizer
 
 
@@ -36,6 +36,7 @@ def steps_of(
     for index, choice in scheduler.follow(requests):
         text = "" if choice.stops else streams[index].push(choice.token)
         text += streams[index].finish() if choice.is_last else ""
+        assert choice.logits is not None
         yield index, Step(choice.token, text, choice.logits)
 
 
@@ -43,14 +44,12 @@ def collect(
     scheduler: Scheduler, requests: Sequence[Request], tokenizer: Tokenizer, digest: bool
 ) -> list[Generation | QdiffError]:
     """Each request's result, without keeping its logits."""
-    texts: list[list[str]] = [[] for _ in requests]
     hashes: list[list[bytes]] = [[] for _ in requests]
-    for index, step in steps_of(scheduler, requests, tokenizer):
-        texts[index].append(step.text)
-        if digest:
-            hashes[index].append(step_hash(step.logits))
+    for index, choice in scheduler.follow(requests):
+        if choice.hash:
+            hashes[index].append(choice.hash)
 
-    def result(request: Request, text: list[str], hashed: list[bytes]) -> Generation | QdiffError:
+    def result(request: Request, hashed: list[bytes]) -> Generation | QdiffError:
         if isinstance(request.error, QdiffError):
             return request.error
         if request.error:
@@ -58,6 +57,8 @@ def collect(
         prompt = request.job.prompt
         ids = request.tokens[len(prompt) :]
         hexadecimal = run_digest(prompt, ids, hashed) if digest else None
-        return Generation(prompt, ids, "".join(text), hexadecimal)
+        stream, stops = tokenizer.stream(), request.job.stop_ids
+        text = "".join(stream.push(token) for token in ids if token not in stops) + stream.finish()
+        return Generation(prompt, ids, text, hexadecimal)
 
-    return list(map(result, requests, texts, hashes))
+    return list(map(result, requests, hashes))

@@ -137,7 +137,7 @@ class Model:
         A `session` keeps its cache between calls, and whatever start it shares with `ids` is not
         computed again.
         """
-        job = self._job(ids, max_tokens, sampling, ignore_eos, session)
+        job = self._job(ids, max_tokens, sampling, ignore_eos, session, False, digest)
         requests = self._submit(job, session, AHEAD)
         (result,) = collect(self.scheduler, requests, self.tokenizer, digest)
         if isinstance(result, QdiffError):
@@ -190,7 +190,9 @@ class Model:
                 "Give one for all, or one for each."
             )
         pairs = zip(prompts, samplings, strict=True)
-        jobs = [self._job(ids, max_tokens, own, ignore_eos) for ids, own in pairs]
+        jobs = [
+            self._job(ids, max_tokens, own, ignore_eos, None, False, digest) for ids, own in pairs
+        ]
         results = collect(
             self.scheduler, self.scheduler.submit(jobs, AHEAD), self.tokenizer, digest
         )
@@ -228,6 +230,8 @@ class Model:
         sampling: Sampling,
         ignore_eos: bool,
         session: Session | None = None,
+        keeps_logits: bool = True,
+        hashed: bool = False,
     ) -> Job:
         require_count("max_tokens", max_tokens)
         if session is not None and session._scheduler is not self.scheduler:
@@ -236,12 +240,16 @@ class Model:
             )
         room = self.context if session is None else session.capacity
         prompt = checked_ids(ids, self.vocabulary_size, room)
+        chooser = Chooser(sampling, self.tokenizer, self.vocabulary_size, len(prompt))
         return Job(
             prompt,
             min(max_tokens, room + 1 - len(prompt)),  # The last token is not fed.
-            Chooser(sampling, self.tokenizer, self.vocabulary_size, len(prompt)),
+            chooser,
             () if ignore_eos else self.tokenizer.stop_ids,
             None if session is None else session._sequence,
+            sampling if chooser.only_draws else None,
+            keeps_logits,
+            hashed,
         )
 
     def _submit(self, job: Job, session: Session | None, ahead: int) -> list[Request]:

@@ -6,22 +6,28 @@ from dataclasses import dataclass, field
 
 from qdiff.arrays import Floats
 from qdiff.engine.cache import Sequence
+from qdiff.numerics.sampling import Sampling
 
 
 @dataclass(frozen=True)
 class Job:
     prompt: list[int]
     max_tokens: int
-    # The next token, from its logits and all the tokens before it. It is called once for each.
+    # The next token, from its logits and all the tokens before it.
     choose: Callable[[Floats, list[int]], int]
     stop_ids: Container[int] = ()
     sequence: Sequence | None = None  # A session's. It holds a start of the prompt, and stays.
+    # If `choose` only draws by this, the back end does so in its place, for all rows at once.
+    sampling: Sampling | None = None
+    keeps_logits: bool = True  # Without it they may never leave the GPU.
+    hashed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
     token: int
-    logits: Floats = field(repr=False)
+    logits: Floats | None = field(repr=False)
+    hash: bytes | None  # The step hash of the logits.
     stops: bool  # Whether the token ends the text.
     is_last: bool
 

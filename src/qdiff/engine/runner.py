@@ -9,6 +9,7 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends import probe_operations
+from qdiff.backends.drawing import Drawn, draw_on_host
 from qdiff.backends.interface import (
     Backend,
     Cache,
@@ -26,6 +27,7 @@ from qdiff.graph import Graph
 from qdiff.graph.builder import matmul_plan
 from qdiff.host import default_floats
 from qdiff.numerics import exact
+from qdiff.numerics.sampling import Draw
 from qdiff.numerics.setup import Setup
 
 STEP_LOGITS = 1 << 24  # The most logits that one step returns.
@@ -123,7 +125,7 @@ class Runner:
         Each step holds `lock`.
         """
         tokens, wanted = sum(len(feed.ids) for feed in feeds), sum(feed.wanted for feed in feeds)
-        for step in self._steps(feeds):
+        for step in self._steps(feeds, self._most_rows):
             parts = list(step.values())
             segments = [Segment(p.cache, p.start, len(p.ids), p.wanted) for p in parts]
             with lock, default_floats():
@@ -137,10 +139,33 @@ class Runner:
                     yield index, {name: x[row : row + part.wanted] for name, x in values.items()}
                     row += part.wanted
 
-    def _steps(self, feeds: Sequence[Feed]) -> Iterator[dict[int, Feed]]:
+    def draw(self, feeds: Sequence[Feed], draws: Sequence[Draw], hashed: bool) -> Iterator[Drawn]:
+        """As `call`, but draws a token from each wanted row. Hold the lock and `default_floats`."""
+        backend, done = self.backend, 0
+        program = self.program(self.graph(sum(len(f.ids) for f in feeds), max(len(draws), 1)))
+        on_device = getattr(program, "draw", None)
+        for step in self._steps(feeds, backend.step_tokens if on_device else self._most_rows):
+            parts = list(step.values())
+            segments = [Segment(p.cache, p.start, len(p.ids), p.wanted) for p in parts]
+            own = draws[done : (done := done + sum(part.wanted for part in parts))]
+            inputs = self.inputs(parts, backend.unpacks_inputs)
+            if on_device and own:
+                yield on_device(inputs, segments, own, hashed)
+            else:
+                logits = program.run(inputs, segments)["logits"]
+                yield draw_on_host(logits, own, hashed, getattr(backend, "machine", None))
+
+    @property
+    def _most_rows(self) -> int:
+        return max(1, STEP_LOGITS // self.architecture.vocabulary)
+
+    def _steps(self, feeds: Sequence[Feed], most_rows: int) -> Iterator[dict[int, Feed]]:
         """Cut feeds, by their index, into steps that the back end and the memory can hold."""
-        limits = self.backend.step_tokens, max(1, STEP_LOGITS // self.architecture.vocabulary)
-        for parts in cut_into_steps([(len(feed.ids), feed.wanted) for feed in feeds], *limits):
+        runs = [(len(feed.ids), feed.wanted) for feed in feeds]
+        if sum(count for count, _ in runs) <= min(self.backend.step_tokens, most_rows):
+            yield dict(enumerate(feeds))
+            return
+        for parts in cut_into_steps(runs, self.backend.step_tokens, most_rows):
             yield {
                 i: Feed(feeds[i].cache, feeds[i].start + at, feeds[i].ids[at : at + count], wanted)
                 for i, at, count, wanted in parts

@@ -6,17 +6,22 @@ It has no thread of its own. Whoever waits for a token runs the next step, for e
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
-
 from qdiff.arrays import Floats
+from qdiff.backends.drawing import NO_TOKEN
 from qdiff.engine.cache import KvCache
 from qdiff.engine.lock import FairLock
 from qdiff.engine.requests import Choice, Job, Request
 from qdiff.engine.runner import Feed, Runner
+from qdiff.errors import QdiffError
 from qdiff.graph import PAGE
 from qdiff.host import default_floats
+from qdiff.numerics.exact import NOT_FINITE
+from qdiff.numerics.sampling import Draw
 
 UNBOUNDED = 1 << 62
+Row = tuple[
+    int, Floats | None, bytes | None
+]  # The token that was drawn, its logits and their hash.
 
 
 class Scheduler:
@@ -84,7 +89,8 @@ class Scheduler:
             ready = [request for request in ready if request.group is group]
         self.steps += 1
         if feeds := self._fill(ready[: min(self.slots, self.step_tokens)]):
-            self._run(feeds)
+            with default_floats():
+                self._run(feeds)
         else:  # The oldest found no room, with all the others out of its way.
             self._end(ready[0], self.cache.too_long(ready[0].sequence, len(ready[0].tokens)))
         return True
@@ -144,7 +150,7 @@ class Scheduler:
 
     def _run(self, feeds: dict[Request, Feed]) -> None:
         try:
-            rows = {i: values["logits"][0] for i, values in self.runner.call(list(feeds.values()))}
+            rows = self._draw(feeds)
         except Exception as error:
             # A step fails as a whole. Run alone, each request shows whether it was the cause.
             for request, feed in feeds.items():
@@ -153,26 +159,44 @@ class Scheduler:
                 elif again := self._feed(request, len(feed.ids), feeds):
                     self._run({request: again})
             return
-        with default_floats():
-            for index, (request, feed) in enumerate(feeds.items()):
-                end = feed.start + len(feed.ids)
-                self.cache.commit(request.sequence, request.tokens, end)
-                request.computed, request.turn = request.computed + len(feed.ids), self.steps
-                if end == self._snapshot_at(request):
-                    self.cache.snapshot(request.sequence)
-                if feed.wanted:
-                    self._choose(request, rows[index].astype(np.float32, copy=False))
+        for request, feed in feeds.items():
+            end = feed.start + len(feed.ids)
+            self.cache.commit(request.sequence, request.tokens, end)
+            request.computed, request.turn = request.computed + len(feed.ids), self.steps
+            if end == self._snapshot_at(request):
+                self.cache.snapshot(request.sequence)
+            if feed.wanted:
+                self._choose(request, *rows[request])
 
-    def _choose(self, request: Request, logits: Floats) -> None:
+    def _draw(self, feeds: dict[Request, Feed]) -> dict[Request, Row]:
+        wanting = [request for request, feed in feeds.items() if feed.wanted]
+        draws = [r.job.sampling.draw(len(r.tokens)) if r.job.sampling else Draw() for r in wanting]
+        hashed, rows = any(request.job.hashed for request in wanting), dict[Request, Row]()
+        for drawn in self.runner.draw(list(feeds.values()), draws, hashed):
+            for index, token in enumerate(drawn.tokens):
+                request = wanting[len(rows)]
+                fetches = request.job.keeps_logits or not request.job.sampling or token == NO_TOKEN
+                logits = drawn.logits(index) if fetches else None
+                rows[request] = token, logits, drawn.hashes[index] if drawn.hashes else None
+        return rows
+
+    def _choose(
+        self, request: Request, token: int, logits: Floats | None, hash: bytes | None
+    ) -> None:
         job = request.job
-        try:
-            token = job.choose(logits, request.tokens)
-        except Exception as error:
-            return self._end(request, error)
+        if token == NO_TOKEN and self._is_exact:
+            return self._end(request, QdiffError(NOT_FINITE))
+        if logits is not None and (token == NO_TOKEN or not job.sampling):
+            try:
+                token = job.choose(logits, request.tokens)
+            except Exception as error:
+                return self._end(request, error)
         request.tokens.append(token)
         stops = token in job.stop_ids
         is_last = stops or len(request.tokens) == len(job.prompt) + job.max_tokens
-        request.choices.append(Choice(token, logits, stops, is_last))
+        request.choices.append(
+            Choice(token, logits if job.keeps_logits else None, hash, stops, is_last)
+        )
         if is_last:
             self._end(request)
         elif request.notify:

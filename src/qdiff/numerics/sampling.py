@@ -5,7 +5,8 @@ import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,16 @@ from qdiff.numerics import exact
 DRAW = ("temperature", "top_k", "top_p", "min_p", "seed")  # The other fields shape the logits.
 # Within these, shaping makes no infinity and no subnormal number, and a banned token no NaN.
 MOST_PENALTY, MOST_BIAS, MOST_SHAPED_TEMPERATURE = 100, 10**9, 10**9
+
+
+class Draw(NamedTuple):
+    """All that choosing one token depends on, beside the logits. Kernels take it as it is."""
+
+    steepness: float = -1  # A float32: the octaves of odds in one logit. Negative is greedy.
+    top_k: int = 0
+    top_p: float = 1
+    least: float = 0  # Of the weights that min-p keeps. A float32, as each weight is.
+    random: int = 0  # 64 bits.
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,19 @@ class Sampling:
             for field in fields(self)
             if field.name in DRAW or getattr(self, field.name) != field.default
         }
+
+    def draw(self, position: int) -> Draw:
+        if self.temperature == 0:
+            return Draw()
+        digest = hashlib.sha256(struct.pack("<QQ", self.seed, position)).digest()
+        return Draw(*self._filters, int.from_bytes(digest[:8], "little"))
+
+    @cached_property
+    def _filters(self) -> tuple[float, int, float, float]:
+        steepness = np.float32(min(float(exact.LOG2_E) / float(self.temperature), 2.0**64))
+        least = math.ceil(self.min_p * 2**32)
+        least += -least % 2 ** max(0, least.bit_length() - 24)
+        return float(steepness), min(self.top_k, 2**32 - 1), float(self.top_p), least
 
     def choose(self, logits: Floats, position: int) -> int:
         """The token for `position`, from the shaped float32 logits of the position before it."""

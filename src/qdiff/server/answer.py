@@ -12,7 +12,7 @@ from qdiff.engine.model import AHEAD
 from qdiff.engine.requests import Job, Request
 from qdiff.engine.scoring import score_steps
 from qdiff.engine.session import Session
-from qdiff.numerics.digest import run_digest, step_hash
+from qdiff.numerics.digest import run_digest
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.scores import Score, score
 from qdiff.runs.served.reading import Part, Reader
@@ -56,7 +56,12 @@ class Answer:
     def _make_job(self) -> Job:
         ask, top, scores = self._ask, self._ask.top, self._unread_scores
         job = self._service.model._job(
-            self.prompt.ids, ask.max_tokens, self.sampling, ask.reading.ignore_eos
+            self.prompt.ids,
+            ask.max_tokens,
+            self.sampling,
+            ask.reading.ignore_eos,
+            keeps_logits=False,
+            hashed=True,
         )
         if top is None:
             return job
@@ -65,7 +70,7 @@ class Answer:
             scores.append(score(logits, token := job.choose(logits, tokens), top))
             return token
 
-        return replace(job, choose=choose)
+        return replace(job, choose=choose, sampling=None)
 
     def submit(self, notify: Callable[[], None], session: Session | None = None) -> Request:
         def on_news() -> None:
@@ -102,7 +107,8 @@ class Answer:
         was_done = request.done
         for choice in request.take():
             self.generated.append(choice.token)
-            self._hashes.append(step_hash(choice.logits))
+            assert choice.hash
+            self._hashes.append(choice.hash)
             scores = [] if self._ask.top is None else [self._unread_scores.popleft()]
             parts = self.reader.push(choice.token, choice.is_last)
             self.parts += parts

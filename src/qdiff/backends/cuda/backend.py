@@ -12,12 +12,15 @@ from qdiff.backends.cuda.device import Buffer, Device
 from qdiff.backends.cuda.elementwise import ROW_LAUNCHES
 from qdiff.backends.cuda.fusion import fuse
 from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
+from qdiff.backends.cuda.sampler import MOST_VOCABULARY, Sampler
 from qdiff.backends.cuda.tables import PageTables
 from qdiff.backends.cuda.tasks import Task
 from qdiff.backends.cuda.weights import WeightStore
+from qdiff.backends.drawing import Drawn, draw_on_host
 from qdiff.backends.interface import PackedRows, Pool, Segment, entry_for, require_kernels
 from qdiff.graph import Graph, Node
 from qdiff.numerics.rounding import HALF, INT16
+from qdiff.numerics.sampling import Draw
 
 KEPT_PLANS = 64
 OWN_KERNELS = {ops.Route, ops.Convolve, ops.Scan}  # Beside the products, attention and the rows.
@@ -36,6 +39,7 @@ class CudaBackend:
             Buffer(0, 0), np.empty(0, np.uint8), PageTables(self.device)
         )
         self._plans: dict[tuple[Graph, Shape], Plan] = {}  # The last used comes last.
+        self._samplers: dict[int, Sampler] = {}  # By vocabulary.
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
         """The roundings of presets are left to the CPU."""
@@ -77,6 +81,13 @@ class CudaBackend:
         self._plans[graph, shape] = plan
         return plan
 
+    def sampler(self, vocabulary: int, rows: int) -> Sampler:
+        sampler = self._samplers.pop(vocabulary, None)
+        if sampler is None or sampler.rows < rows:
+            del sampler  # Its memory goes first.
+            sampler = Sampler(self.device, vocabulary, 1 << (rows - 1).bit_length())
+        return self._samplers.setdefault(vocabulary, sampler)
+
     def _make_room(self, layout: Layout) -> None:
         workspace, pinned = self._memory.workspace.size, len(self._memory.pinned)
         if layout.workspace > workspace or layout.pinned > pinned:
@@ -99,8 +110,30 @@ class CudaProgram:
     def run(
         self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
     ) -> dict[str, Floats]:
-        used = {name: x for name, x in inputs.items() if name in self.graph.named}
+        used = self._used(inputs)
+        return self._plan(Shape.of(used, segments)).run(used, segments)
+
+    def draw(
+        self,
+        inputs: Mapping[str, Floats | PackedRows],
+        segments: Sequence[Segment],
+        draws: Sequence[Draw],
+        hashed: bool,
+    ) -> Drawn:
+        """As `run`, and then a draw from each row of "logits", which stay on the GPU."""
+        if (vocabulary := self.graph.named["logits"].width) > MOST_VOCABULARY:
+            return draw_on_host(self.run(inputs, segments)["logits"], draws, hashed)
+        used = self._used(inputs)
+        plan = self._plan(Shape.of(used, segments, fetches=False))
+        sampler = self.backend.sampler(vocabulary, len(draws))
+        sampler.stage(draws)
+        plan.execute(used, segments, lambda x: sampler.queue(x.address("logits"), draws, hashed))
+        hashes = sampler.hashes(len(draws)) if hashed else None
+        return Drawn(sampler.tokens(len(draws)), hashes, lambda row: plan.read("logits", 1, row)[0])
+
+    def _used(self, inputs: Mapping[str, Floats | PackedRows]) -> dict[str, Floats | PackedRows]:
+        return {name: x for name, x in inputs.items() if name in self.graph.named}
+
+    def _plan(self, shape: Shape) -> Plan:
         self.backend.device.activate()
-        return self.backend.plan(self.graph, self.tasks, Shape.of(used, segments)).run(
-            used, segments
-        )
+        return self.backend.plan(self.graph, self.tasks, shape)

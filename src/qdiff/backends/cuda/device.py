@@ -1,4 +1,4 @@
-"""One GPU through the driver's API: its memory, its kernels and one stream.
+"""One GPU through the driver's API: its memory, its kernels and its streams.
 
 This uses `cuda.bindings` rather than `cuda.core`, whose interface differs between the releases for
 CUDA 12 and 13 and which has no overlapping launches in all of them.
@@ -80,8 +80,10 @@ class Device:
 
         self._context = _call(cu.cuDevicePrimaryCtxRetain, self._handle)
         self.activate()
-        self._stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._release_with(self, cu.cuStreamDestroy, self._stream)
+        self._stream, self._aside = self._new_stream(), self._new_stream()
+        self._event = _call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._release_with(self, cu.cuEventDestroy, self._event)
+        self._has_aside = False
         self._modules: dict[Source, Any] = {}
         self._functions: dict[tuple[Source, str, bool], Any] = {}
 
@@ -119,8 +121,14 @@ class Device:
     def copy(self, target: int, source: int, size: int) -> None:
         _call(cu.cuMemcpyDtoDAsync, target, source, size, self._stream)
 
+    def clear(self, buffer: Buffer) -> None:
+        _call(cu.cuMemsetD8Async, buffer.address, 0, buffer.size, self._stream)
+
     def synchronize(self) -> None:
         _call(cu.cuStreamSynchronize, self._stream)
+        if self._has_aside:
+            _call(cu.cuStreamSynchronize, self._aside)
+            self._has_aside = False
 
     def load(self, sources: Iterable[Source]) -> None:
         if missing := [source for source in sources if source not in self._modules]:
@@ -130,13 +138,23 @@ class Device:
 
     def launch(self, launches: Sequence[Launch], overlap: bool = False) -> None:
         """With `overlap`, each kernel may start before the one before it ends, and waits itself."""
+        self._launch(launches, overlap, self._stream)
+
+    def launch_aside(self, launch: Launch) -> None:
+        """After all that is queued, but beside what is queued next."""
+        _call(cu.cuEventRecord, self._event, self._stream)
+        _call(cu.cuStreamWaitEvent, self._aside, self._event, 0)
+        self._has_aside = True
+        self._launch([launch], False, self._aside)
+
+    def _launch(self, launches: Sequence[Launch], overlap: bool, stream: Any) -> None:
         self.load(launch.source for launch in launches)
         overlap = overlap and self.overlaps
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         config = cu.CUlaunchConfig()
-        config.hStream, config.blockDimY, config.blockDimZ = self._stream, 1, 1
+        config.hStream, config.blockDimY, config.blockDimZ = stream, 1, 1
         for index, launch in enumerate(launches):
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared_bytes
@@ -175,6 +193,11 @@ class Device:
                 _set(function, "PREFERRED_SHARED_MEMORY_CARVEOUT", OVERLAP_SHARED_PERCENT)
             self._functions[key] = function
         return self._functions[key]
+
+    def _new_stream(self) -> Any:
+        stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._release_with(self, cu.cuStreamDestroy, stream)
+        return stream
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -35,9 +35,15 @@ class Shape:
     runs: int  # Room for this many runs of tokens; 0 if each sequence has one token.
     inputs: tuple[tuple[str, Format | None, float], ...]  # With their packing, if any.
     pool: tuple[tuple[tuple[int, int], ...], ...] = ((), ())  # The offsets in a page and a state.
+    fetches: bool = True  # Whether the host reads all of the outputs.
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]) -> "Shape":
+    def of(
+        cls,
+        inputs: Mapping[str, Floats | PackedRows],
+        segments: Sequence[Segment],
+        fetches: bool = True,
+    ) -> "Shape":
         count = sum(segment.tokens for segment in segments)
         tokens, wanted, runs = _padded(count), _padded(sum(s.wanted for s in segments)), 0
         if count > len(segments):
@@ -48,11 +54,9 @@ class Shape:
             (name, x.format, x.scale) if isinstance(x, PackedRows) else (name, None, 1)
             for name, x in inputs.items()
         )
-        if (cache := segments[0].cache) is None:
-            return cls(tokens, wanted, runs, given)
-        return cls(
-            tokens, wanted, runs, given, (cache.pool.pages.offsets, cache.pool.states.offsets)
-        )
+        pool = segments[0].cache and segments[0].cache.pool
+        offsets = (pool.pages.offsets, pool.states.offsets) if pool else ((), ())
+        return cls(tokens, wanted, runs, given, offsets, fetches)
 
 
 def _padded(count: int) -> int:
@@ -80,7 +84,7 @@ class Layout:
 
         read = {*self.given, *(name for task in tasks for name in task.reads)}
         unread = (name for name in graph.outputs if name not in read)
-        small = [name for name in unread if self.sizes[name] <= DIRECT_BYTES]
+        small = [name for name in unread if shape.fetches and self.sizes[name] <= DIRECT_BYTES]
         self.direct = {name: self._take(self.sizes[name]) for name in small}
         self.pinned = self._end
 
@@ -173,20 +177,30 @@ class Plan:
     def run(
         self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
     ) -> dict[str, Floats]:
+        self.execute(inputs, segments)
+        tokens, wanted = sum(s.tokens for s in segments), sum(s.wanted for s in segments)
+        graph = self._graph
+        return {x: self.read(x, wanted if x in graph.narrow else tokens) for x in graph.outputs}
+
+    def execute(
+        self,
+        inputs: Mapping[str, Floats | PackedRows],
+        segments: Sequence[Segment],
+        then: Callable[[Frame], None] = lambda frame: None,
+    ) -> None:
+        """`then` may queue more work, which is waited for too."""
         self._stage(inputs, segments)
         try:
             if self._has_run and not self._replay:
                 self._replay = self._device.record(self._queue)
             (self._replay or self._queue)()
             self._has_run = True
+            then(self._frame)
         finally:
             # Even after an interrupt, nothing may still be reading what the next step stages.
             self._device.synchronize()
         if self._failed[0]:
             raise QdiffError(exact.NOT_FINITE)
-        tokens, wanted = sum(s.tokens for s in segments), sum(s.wanted for s in segments)
-        graph = self._graph
-        return {x: self._read(x, wanted if x in graph.narrow else tokens) for x in graph.outputs}
 
     def _stage(
         self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
@@ -209,12 +223,15 @@ class Plan:
         self._device.upload(self._memory.workspace.address, staged)
         self._device.launch(self.launches, self._overlap)
 
-    def _read(self, name: str, rows: int) -> Floats:
+    def read(self, name: str, rows: int, first: int = 0) -> Floats:
         values = np.empty((rows, self._graph.named[name].width), np.float32)
+        skipped = first * values.strides[0]
         if (at := self._layout.direct.get(name)) is not None:
-            values.reshape(-1).view(np.uint8)[:] = self._memory.pinned[at : at + values.nbytes]
+            values.reshape(-1).view(np.uint8)[:] = self._memory.pinned[at + skipped :][
+                : values.nbytes
+            ]
         elif values.size:
-            self._device.download(values, self._frame.address(name))
+            self._device.download(values, self._frame.address(name) + skipped)
             self._device.synchronize()
         return values
 

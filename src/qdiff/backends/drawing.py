@@ -1,0 +1,48 @@
+"""Chooses tokens from a step's logits, in native code. numerics/sampling.py has the definition."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import qdiff._native as _native
+from qdiff.arrays import Floats
+from qdiff.numerics.digest import step_hash
+from qdiff.numerics.sampling import Draw
+
+DRAW = struct.Struct("<fIdf4xQ")  # As the kernels read one.
+NO_TOKEN = -1  # Of a row that is not finite. The definition then says what it means.
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """For each wanted row of a step."""
+
+    tokens: Sequence[int]
+    hashes: Sequence[bytes] | None
+    logits: Callable[[int], Floats]  # On a GPU it fetches the row, which lasts until the next step.
+
+
+def draw_on_host(logits: Floats, draws: Sequence[Draw], hashed: bool, machine: Any = None) -> Drawn:
+    """`machine` has the threads of a CPU back end."""
+    rows = np.ascontiguousarray(logits, np.float32)
+    tokens = (machine or _one_thread()).choose(rows, packed(draws), False)
+    return Drawn(tokens, list(map(step_hash, rows)) if hashed else None, rows.__getitem__)
+
+
+def draw_shaped(logits: Floats, draw: Draw) -> int:
+    """From one row, in which a banned token has minus infinity."""
+    rows = np.ascontiguousarray(logits, np.float32)[None]
+    return _one_thread().choose(rows, packed([draw]), True)[0]
+
+
+def packed(draws: Sequence[Draw]) -> bytes:
+    return b"".join(DRAW.pack(*draw) for draw in draws)
+
+
+@cache
+def _one_thread() -> Any:
+    return _native.Machine(_native.instruction_sets()[-1], 1)
