@@ -6,7 +6,6 @@ A step is sequences x tokens. Kernels that overlap are charged from the end of t
 """
 
 import argparse
-import time
 from collections import defaultdict
 
 import numpy as np
@@ -15,7 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 import qdiff
 from qdiff.engine.session import feed_together
 
-SHOWN, DEPTH = 14, 128
+SHOWN, DEPTH = 10, 128
+SHAPE = "FIRST", "COLUMNS", "WARPS", "N"
 
 
 def profile_step(model, sequences, tokens):
@@ -26,9 +26,6 @@ def profile_step(model, sequences, tokens):
 
     for count in DEPTH, tokens, tokens:
         step(count)
-    start = time.perf_counter()
-    step(tokens)
-    wall = time.perf_counter() - start
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         step(tokens)
     events = (x for x in trace.events() if x.device_type.name == "CUDA" and "Mem" not in x.name)
@@ -37,10 +34,10 @@ def profile_step(model, sequences, tokens):
     times, last = defaultdict(list), spans[0][1]
     for launch, (end, _) in zip(launches, spans, strict=True):
         macros = dict(launch.source.macros)
-        shape = [macros[key] for key in ("FIRST", "OTHERS", "COLUMNS") if key in macros]
-        times[launch.kernel, launch.grid, *dict.fromkeys(shape)].append(end - last)
+        shape = [macros[key] for key in SHAPE if key in macros]
+        times[launch.kernel, launch.grid, *shape].append(end - last)
         last = end
-    print(f"{sequences}x{tokens}: {wall * 1e6:,.0f} us, {last - spans[0][1]:,.0f} in kernels")
+    print(f"{sequences}x{tokens}: {last - spans[0][1]:,.0f} microseconds")
     for key, found in sorted(times.items(), key=lambda item: -sum(item[1]))[:SHOWN]:
         print(f"{sum(found):8,.0f} = {len(found):3} x {np.mean(found):6.1f}", *key)
 

@@ -14,7 +14,7 @@ from support.backends import backend_for, model_on, numpy_model
 
 import qdiff
 from qdiff import graph as ops
-from qdiff.backends.cuda import tilings
+from qdiff.backends.cuda import products, tilings
 from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.errors import QdiffError
@@ -52,6 +52,11 @@ def assert_same_logits(cuda, path, counts):
 def test_every_tiling_gives_the_definitions_bits(cuda, name, rng, monkeypatch):
     tensor, x = seeded_tensor("w", name, (165, 512)), rng.standard_normal((133, 512), np.float32)
     held = tilings.WIDE if tensor.format.is_float else tensor.format
+    for n, warps in (1, 16), (2, 2), (3, 6), (4, 4):
+        shape = tilings.Skinny(warps, n, 1)
+        monkeypatch.setattr(tilings, "choose_skinny", lambda *_, shape=shape: shape)
+        assert_same_product(cuda, tensor, x[:41])
+    monkeypatch.setattr(products, "SKINNY_TOKENS", 0)
     for tiling in tilings.TILINGS:
         if tiling.shared_bytes([held]) <= cuda.device.shared_bytes:
             monkeypatch.setattr(tilings, "choose_tiling", lambda *_, tiling=tiling: tiling)
@@ -60,6 +65,7 @@ def test_every_tiling_gives_the_definitions_bits(cuda, name, rng, monkeypatch):
 
 @pytest.mark.parametrize("tiling", tilings.TILINGS, ids=lambda x: f"{x.rows}x{x.tokens}")
 def test_every_tiling_multiplies_experts(cuda, tiling, seeded, monkeypatch):
+    monkeypatch.setattr(products, "SKINNY_TOKENS", 0)
     monkeypatch.setattr(tilings, "choose_expert_tiling", lambda *_: tiling)
     assert_same_logits(cuda, seeded("granitemoe"), (70, 9, 1))
 

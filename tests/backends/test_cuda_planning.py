@@ -89,9 +89,9 @@ def test_every_kernel_is_launched_and_compiles(capability, seeded):
         session = model_on(CudaBackend(dry), seeded("qwen3"), setup).session(64)
         session.feed(range(20), last=1)
         session.feed([1])
-    sampling = Sampling(1.0, top_k=9)
-    model_on(CudaBackend(dry), seeded("qwen3")).generate([1], 1, sampling=sampling, digest=True)
     launches, dry.launches = dry.launches, []
+    sampling = Sampling(1.0, top_k=9)
+    model_on(CudaBackend(dry), seeded()).generate(range(200), 1, sampling=sampling, digest=True)
     for shape in "qwen35moe", "deepseek2":
         session = model_on(CudaBackend(dry), seeded(shape)).session(64)
         session.feed(range(20), last=1)

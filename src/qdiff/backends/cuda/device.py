@@ -23,9 +23,6 @@ OLDEST_CAPABILITY = 75
 OVERLAP_CAPABILITY, OVERLAP_DRIVER = 90, 12030  # For overlapping launches inside a CUDA graph.
 FIRST_DRIVERS = {12: 525, 13: 580}  # By CUDA's major version.
 DEFAULT_SHARED_BYTES = 32 << 10  # Kernels that want more dynamic shared memory must say so.
-# Kernels that overlap share one split between shared memory and L1, which holds the loads in
-# flight. Left to the driver, a small kernel's split starves the products that follow it.
-OVERLAP_SHARED_PERCENT = 14
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,8 @@ class Device:
         self._release_with(self, cu.cuEventDestroy, self._event)
         self._has_aside = False
         self._modules: dict[Source, Any] = {}
-        self._functions: dict[tuple[Source, str, bool], Any] = {}
+        self._functions: dict[tuple[Source, str], Any] = {}
+        self._shares: dict[tuple[Source, str], int] = {}
 
     def activate(self) -> None:
         """Make this the calling thread's device."""
@@ -136,8 +134,12 @@ class Device:
                 module = self._modules[source] = _call(cu.cuModuleLoadData, cubin)
                 self._release_with(self, cu.cuModuleUnload, module)
 
-    def launch(self, launches: Sequence[Launch], overlap: bool = False) -> None:
-        """With `overlap`, each kernel may start before the one before it ends, and waits itself."""
+    def launch(self, launches: Sequence[Launch], overlap: int = 0) -> None:
+        """With `overlap`, each kernel may start before the one before it ends, and waits itself.
+
+        It is the percentage of L1 that they all take as shared memory. The rest holds the loads in
+        flight. Left to the driver, a small kernel's share starves the products that follow it.
+        """
         self._launch(launches, overlap, self._stream)
 
     def launch_aside(self, launch: Launch) -> None:
@@ -145,11 +147,11 @@ class Device:
         _call(cu.cuEventRecord, self._event, self._stream)
         _call(cu.cuStreamWaitEvent, self._aside, self._event, 0)
         self._has_aside = True
-        self._launch([launch], False, self._aside)
+        self._launch([launch], 0, self._aside)
 
-    def _launch(self, launches: Sequence[Launch], overlap: bool, stream: Any) -> None:
+    def _launch(self, launches: Sequence[Launch], overlap: int, stream: Any) -> None:
         self.load(launch.source for launch in launches)
-        overlap = overlap and self.overlaps
+        overlap = overlap if self.overlaps else 0
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -182,17 +184,18 @@ class Device:
 
         return self._release_with(replay, cu.cuGraphExecDestroy, executable)
 
-    def _function(self, launch: Launch, overlap: bool) -> Any:
-        key = launch.source, launch.kernel, overlap
-        if key not in self._functions:
+    def _function(self, launch: Launch, overlap: int) -> Any:
+        key = launch.source, launch.kernel
+        if (function := self._functions.get(key)) is None:
             module = self._modules[launch.source]
             function = _call(cu.cuModuleGetFunction, module, launch.kernel.encode())
             if launch.shared_bytes > DEFAULT_SHARED_BYTES:
                 _set(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", launch.shared_bytes)
-            if overlap:
-                _set(function, "PREFERRED_SHARED_MEMORY_CARVEOUT", OVERLAP_SHARED_PERCENT)
             self._functions[key] = function
-        return self._functions[key]
+        if overlap != self._shares.get(key, 0):
+            _set(function, "PREFERRED_SHARED_MEMORY_CARVEOUT", overlap or -1)
+            self._shares[key] = overlap
+        return function
 
     def _new_stream(self) -> Any:
         stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)

@@ -22,7 +22,10 @@ from qdiff.numerics import exact
 
 # A step's tokens and its wanted rows are each padded to one of these, so that a few plans serve
 # every mix of sequences. The products work in tiles of 16 to 128 tokens anyway.
-PADDED = (0, 1, 2, 3, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+PADDED = (0, 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+# By the most tokens of a step, the share of L1 that its kernels take as they overlap. Larger
+# kernels gain nothing from starting early, and would spread unevenly.
+OVERLAPS = (products.FEW_TOKENS, 14), (64, 43)
 DIRECT_BYTES = 4 << 20  # Kernels write outputs up to this size straight into the host's memory.
 
 
@@ -169,8 +172,7 @@ class Plan:
 
         self._failed = pinned[layout.failed :][:4].view(np.int32)
         self._page_scratch = 0 if shape.runs else attention.page_scratch_bytes(graph)
-        # Large kernels gain nothing from starting early, and would spread unevenly.
-        self._overlap = shape.tokens <= products.FEW_TOKENS
+        self._overlap = next((share for most, share in OVERLAPS if shape.tokens <= most), 0)
         self._has_run = False
         self._replay: Callable[[], None] | None = None
 

@@ -10,13 +10,14 @@ from qdiff.backends.cuda.experts import Slots
 from qdiff.backends.cuda.frame import Frame
 from qdiff.backends.cuda.fusion import MOST_MATRICES
 from qdiff.backends.cuda.tasks import Products, matmul_of, rows_of
-from qdiff.backends.cuda.tilings import MOST_TILE_TOKENS, OCTET_BYTES
+from qdiff.backends.cuda.tilings import MOST_TILE_TOKENS, OCTET_BYTES, Skinny, Tiling
 from qdiff.backends.cuda.weights import BAND, covering
 from qdiff.files.formats import Format
 from qdiff.graph import Node
 from qdiff.numerics.exact import BLOCK, CHUNK
 
-FEW_TOKENS = 4  # Up to here, each token reads the weights by itself.
+FEW_TOKENS = 1  # Up to here, each token reads the weights by itself.
+SKINNY_TOKENS = 128  # Up to here, for each matrix or on average for each expert, skinny.cu runs.
 NO_MATRIX = struct.pack("<3Q2I", 0, 0, 0, 0, 2**32 - 1)
 EARLY, LATE = 1, 2  # When matvec.cu may read its routes.
 
@@ -26,7 +27,7 @@ def scratch_bytes(task: Products, tokens: int) -> int:
     slots = Slots.of(task.matmuls[0], tokens)
     # Small tiles need the most entries, and large ones the most padding.
     tables = sum(slots.table_bytes(8)) + sum(slots.table_bytes(MOST_TILE_TOKENS))
-    octets = (slots.tiles(MOST_TILE_TOKENS) + bool(slots.experts)) * MOST_TILE_TOKENS // 8
+    octets = (slots.tiles(MOST_TILE_TOKENS) + 1) * MOST_TILE_TOKENS // 8
     return tables + _chunks(task) * CHUNK // BLOCK * octets * OCTET_BYTES
 
 
@@ -72,9 +73,13 @@ def _matvec(frame: Frame, task: Products, slots: Slots, shared: int) -> Launch:
 
 
 def _matmul(frame: Frame, task: Products, slots: Slots) -> list[Launch]:
-    formats, routed = _formats(task), bool(slots.experts)
-    if routed:
-        tiling = tilings.choose_expert_tiling(frame.device, formats, slots.count / slots.experts)
+    formats, routed, sides = _formats(task), bool(slots.experts), 2 if task.is_gated else 1
+    tiling: Tiling | Skinny
+    if (tokens := slots.count / max(slots.experts, 1)) <= SKINNY_TOKENS:
+        bands = _matrices(frame, task, sides * BAND)[1] * max(slots.experts, 1)
+        tiling = tilings.choose_skinny(frame.device, tokens, bands, _chunks(task), sides)
+    elif routed:
+        tiling = tilings.choose_expert_tiling(frame.device, formats, tokens)
     else:
         rows = sum(node.width for node in task.matmuls)
         tiling = tilings.choose_tiling(frame.device, formats, rows, slots.count)
@@ -89,6 +94,17 @@ def _matmul(frame: Frame, task: Products, slots: Slots) -> list[Launch]:
     quantize = Launch(source, "quantize", (slots.count,), 256, rounding)
 
     shape = {name.upper(): value for name, value in vars(tiling).items()}
+    if isinstance(tiling, Skinny):
+        columns = matmul_of(task.matmuls[0]).weights.columns
+        source = Source.of(
+            "skinny.cu", ROUTED=routed, COLUMNS=columns, **shape, **_product_macros(task)
+        )
+        matrices, down = _matrices(frame, task, sides * BAND)
+        given = matrices, rounded, slots.count, frame.address(task.residual), tables
+        launch = Launch(
+            source, "skinny", (across, down), 32 * tiling.warps, given, tiling.shared_bytes
+        )
+        return [*sort, quantize, launch]
     source = Source.of("matmul.cu", ROUTED=routed, **shape, **_product_macros(task))
     matrices, down = _matrices(frame, task, tiling.rows)
     arguments = matrices, rounded, slots.count, _chunks(task), frame.address(task.residual), tables

@@ -14,6 +14,7 @@ from qdiff.numerics.sampling import Draw
 
 SLICE, BINS = 4096, 1024  # Of sample.cu.
 SUBTREE, TREE_BYTES = 128 * 256, 4 + 128 * 32  # Of hash.cu.
+OVERLAP = 28  # See `Device.launch`.
 MOST_VOCABULARY = SLICE * BINS
 
 
@@ -57,7 +58,7 @@ class Sampler:
         source = Source.of("sample.cu", VOCABULARY=self.vocabulary)
         grid = covering(self.vocabulary, SLICE), len(draws)
         launches = [Launch(source, name, grid, 256, (rows, *more)) for name, *more in kernels]
-        self._device.launch(launches, overlap=len(draws) <= 4)
+        self._device.launch(launches, OVERLAP if len(draws) <= 4 else 0)
 
     def tokens(self, count: int) -> list[int]:
         return self._tokens[:count].tolist()

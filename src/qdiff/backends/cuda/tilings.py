@@ -1,5 +1,6 @@
-"""The shapes of matmul.cu's thread blocks, and the choice among them."""
+"""The shapes of the products' thread blocks, and the choice among them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -69,3 +70,42 @@ def choose_expert_tiling(device: Device, formats: Sequence[Format], slots: float
         return tiles * (tiling.rows + 16) * (tiling.tokens + 16) / tiling.rows
 
     return min((t for t in TILINGS if t.shared_bytes(formats) <= device.shared_bytes), key=cost)
+
+
+@dataclass(frozen=True)
+class Skinny:
+    """A thread block of skinny.cu: its warps, and its octets of tokens."""
+
+    warps: int
+    n: int
+    resident: int
+    rows = 32
+
+    @property
+    def tokens(self) -> int:
+        return 8 * self.n
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.warps * max(3072, 144 * self.tokens)
+
+
+MOST_OCTETS, HELD_WARPS = 4, {1: 16, 2: 16, 3: 12, 4: 12}  # By octets, as registers allow.
+
+
+def choose_skinny(device: Device, tokens: float, bands: int, chunks: int, sides: int) -> Skinny:
+    """The shape whose busiest processor ends soonest. `tokens` meet each band of 32 rows."""
+
+    def cost(shape: Skinny) -> float:
+        blocks = covering(bands * covering(math.ceil(tokens), shape.tokens), device.processors)
+        waves, rounds = covering(blocks, shape.resident), covering(sides * chunks, shape.warps)
+        # Unpacking costs about as much as an octet, and fewer than 12 warps hide too few waits.
+        warps = max(blocks * shape.warps, 12 * waves)
+        return warps * (rounds + 0.25) * (shape.n + 1)
+
+    shapes = (
+        Skinny(warps, n, HELD_WARPS[n] // warps)
+        for n in range(MOST_OCTETS, 0, -1)
+        for warps in range(2, HELD_WARPS[n] + 1, 2)
+    )
+    return min((x for x in shapes if x.shared_bytes <= device.shared_bytes), key=cost)

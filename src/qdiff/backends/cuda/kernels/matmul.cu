@@ -4,7 +4,7 @@
 // A thread block owns ROWS x TOKENS results, and a warp M x N tiles of 16 rows x 8 tokens. The
 // warps multiply STAGE blocks from one buffer of shared memory while the next are fetched, and
 // then unpack those into the other buffer.
-#include "products.cuh"
+#include "tensor_cores.cuh"
 
 constexpr u32 THREADS = 32 * WARPS_M * WARPS_N, ROWS = 16 * M * WARPS_M, OCTETS = N * WARPS_N;
 constexpr u32 STAGES = 8 / STAGE;          // In a chunk.
@@ -18,51 +18,17 @@ struct Stage {
   float4 scales[BLOCKS][ROWS];  // Each group's scale and minimum.
 };
 
-// One group's dot products for 16 rows x 8 tokens: `256 * high + low`, rounded once.
-template <class F>
-DEVICE void dot_products(float (&dots)[4], uint4 weights, uint4 x, int group) {
-  const auto add = [&](int(&sums)[4], u32 front, u32 back) {
-    if (F::GROUPS == 1)
-      mma32(sums, weights, front, back);
-    else if (group == 0)
-      mma16(sums, weights.x, weights.y, front);
-    else
-      mma16(sums, weights.z, weights.w, back);
-  };
-  int high[4] = {}, low[4] = {};
-  add(high, x.x, x.y);
-  add(low, x.z, x.w);
-  UNROLL (i, 4) dots[i] = float(256 * high[i] + low[i]);
-}
-
 template <class F>
 DEVICE void add_stage(float (&sums)[M][N][4], const Stage<F>& stage) {
   const u32 first_row = warp() % WARPS_M * 16 * M, first_octet = warp() / WARPS_M * N;
-  const u32 g = lane() / 4, t = lane() % 4;
 #pragma unroll BLOCKS_UNROLLED
   for (u32 b = 0; b < stage.BLOCKS; b++) {
-    uint4 x[N];
-    float4 x_scales[N][2];
-    UNROLL (n, N) {
-      const Octet& octet = stage.activations[b / F::PARTS][first_octet + n];
-      x[n] = octet.codes[g][t];
-      UNROLL (i, 2) x_scales[n][i] = octet.scales[2 * t + i];
-    }
+    Activations x[N];
+    UNROLL (n, N) x[n] = Activations(stage.activations[b / F::PARTS][first_octet + n]);
     UNROLL (m, M) {
       const u32 row = first_row + 16 * m;
-      const uint4 weights = load_operand(&stage.codes[b][lane() / 16][row + lane() % 16]);
-      const float4 scales[2] = {stage.scales[b][row + g], stage.scales[b][row + g + 8]};
-      UNROLL (n, N)
-        UNROLL (group, F::GROUPS) {
-          float dots[4];
-          dot_products<F>(dots, weights, x[n], group);
-          UNROLL (i, 4) {
-            const float4 of_row = scales[i / 2], of_token = x_scales[n][i % 2];
-            sums[m][n][i] += dots[i] * ((group ? of_row.z : of_row.x) * of_token.x);
-            if (F::MINIMUMS)
-              sums[m][n][i] -= (group ? of_row.w : of_row.y) * Octet::total<F>(of_token, group);
-          }
-        }
+      const Rows rows(&stage.codes[b][lane() / 16][row], &stage.scales[b][row]);
+      UNROLL (n, N) add_products<F>(sums[m][n], rows, x[n]);
     }
   }
 }

@@ -5,6 +5,7 @@
 KERNEL(256)
 quantize(Octet* out, u32 stride, const float* x, Norm norm, Routes routes, Sorted sorted,
          int* failed) {
+  release_next_kernel();
   await_previous_kernel();
   const u32 token = ROUTED ? sorted.places[blockIdx.x] : blockIdx.x;
   round_row<COLUMNS, NORMED, 256>(x + u64(routes.input_row(blockIdx.x)) * COLUMNS, norm, failed,

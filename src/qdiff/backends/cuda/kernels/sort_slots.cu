@@ -7,6 +7,7 @@ constexpr u32 THREADS = 1024;
 KERNEL(THREADS) sort_slots(Sorted sorted, Routes routes, u32 slots, u32 tiles, u32 tile_size) {
   __shared__ u32 counts[EXPERTS], own_tiles[EXPERTS], starts[EXPERTS];
   const u32 own = threadIdx.x;
+  release_next_kernel();
   await_previous_kernel();
   if (own < EXPERTS) counts[own] = 0;
   for (u32 i = own; i < tiles; i += THREADS) sorted.experts[i] = NONE;
