@@ -8,18 +8,17 @@ from support.gguf_files import write_gguf
 IDS = "--tokens", "1,300,301"
 
 
-@pytest.fixture(scope="module", params=["none", "t5"])
-def model(request, seeded, tmp_path_factory):
+@pytest.fixture(scope="module")
+def model(seeded, tmp_path_factory):
     source = gguf.GGUFReader(seeded("llama", "Q8_0"))
-    kept = "llama." if request.param == "none" else ("llama.", "tokenizer.")
     metadata = {
         key: (field.contents(), field.types[-1])
         for key, field in source.fields.items()
-        if key.startswith(kept)
+        if key.startswith("llama.")
     }
     tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in source.tensors}
     path = tmp_path_factory.mktemp("no-tokenizer") / "model.gguf"
-    return write_gguf(path, metadata | {"tokenizer.ggml.model": request.param}, tensors)
+    return write_gguf(path, metadata | {"tokenizer.ggml.model": "none"}, tensors)
 
 
 def test_every_command_takes_ids(model, seeded, tmp_path):

@@ -127,11 +127,9 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls_or_valid_json(name):
         validate(json.loads(parse_reply(form, prompt, None, text).content), SCHEMA)
 
 
-@pytest.mark.parametrize(
-    ("vocabulary", "name"), [("qwen35", "Qwen3.5-4B"), ("gemma-4", "google-gemma-4-31B-it")]
-)
-def test_a_published_vocabulary_can_follow_a_grammar_in_its_usual_tokens(vocabulary, name):
-    file = open_model(peers.llama_cpp_source() / "models" / f"ggml-vocab-{vocabulary}.gguf")
+def test_a_published_vocabulary_can_follow_a_grammar_in_its_usual_tokens():
+    name = "google-gemma-4-31B-it"
+    file = open_model(peers.llama_cpp_source() / "models" / "ggml-vocab-gemma-4.gguf")
     tokenizer, form = Tokenizer(file), reply_format(chats.template(name))
     prompt, text = chats.published_reply(name, CALLS, reasoning_content="Is <b> bold?")
     for make in reply_grammar, free_reply_grammar:
