@@ -1,4 +1,11 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
+
+if(CMAKE_HOST_WIN32)
+  set(QDIFF_TARGET x86_64-windows-gnu)
+endif()
+if(QDIFF_TARGET)
+  include(zig.cmake)
+endif()
 project(qdiff LANGUAGES CXX)
 
 option(QDIFF_WERROR "Treat warnings as errors" OFF)
@@ -9,9 +16,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
+if(NOT Python_INCLUDE_DIR)  # pip names it, and so does a build for another system.
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  set(Python_INCLUDE_DIR ${Python_INCLUDE_DIRS})
+endif()
 
 # `exact` forbids fused and reordered floats, whatever flags the environment brings.
 set(flags -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
@@ -25,12 +33,26 @@ if(QDIFF_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  blocks.cpp module.cpp platform.cpp pool.cpp products.cpp program.cpp)
+add_library(_native MODULE blocks.cpp module.cpp platform.cpp pool.cpp products.cpp program.cpp)
+target_include_directories(_native SYSTEM PRIVATE ${Python_INCLUDE_DIR})
 target_compile_options(_native PRIVATE ${flags})
 target_compile_definitions(_native PRIVATE
   QDIFF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-target_link_libraries(_native PRIVATE Threads::Threads)
+set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .so)
+if(NOT SKBUILD OR SKBUILD_SABI_COMPONENT)  # A Python without the GIL has no stable ABI.
+  target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
+  set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
+endif()
+if(WIN32)
+  set_target_properties(_native PROPERTIES SUFFIX .pyd)
+  target_link_libraries(_native PRIVATE ${Python_INCLUDE_DIR}/../libs/python3.lib)
+  target_link_options(_native PRIVATE -s)
+elseif(APPLE)
+  target_link_options(_native PRIVATE LINKER:-undefined,dynamic_lookup)  # Python's own symbols.
+else()
+  find_package(Threads REQUIRED)
+  target_link_libraries(_native PRIVATE Threads::Threads)
+endif()
 install(TARGETS _native LIBRARY DESTINATION qdiff)
 
 # One copy of the kernels. The plainest come first: of two copies of a function from a shared
@@ -45,14 +67,17 @@ endfunction()
 
 add_kernels(scalar scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  set(avx2 -mavx2 -mfma -mf16c)
+  if(NOT QDIFF_TARGET)  # Zig would take it for leave to use all of Haswell's instructions.
+    list(APPEND avx2 -mtune=haswell)
+  endif()
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 avx2 ${avx2})
   add_kernels(avx512 avx512 ${avx512})
   add_kernels(avx512vnni avx512 ${avx512} -mavx512vnni)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(APPLE)
+  add_kernels(neon neon)  # The compiler's default is the M1.
+elseif(CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon neon -march=armv8.2-a+dotprod)
-  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-    add_kernels(i8mm i8mm -march=armv8.2-a+dotprod+i8mm)
-  endif()
+  add_kernels(i8mm i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()

@@ -1,29 +1,21 @@
 // The Python face of the executor. Only backends/cpu/ calls it, and that checks shapes first.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
+#include "binding.h"  // Python's header must come first.
 
 #include <chrono>
-#include <cstring>
 #include <thread>
 
 #include "program.h"
 
-namespace nb = nanobind;
 using namespace qdiff;
+using python::Array;
+using python::method;
+using python::Module;
+using python::to_python;
 
 namespace {
 
-template <class T, int Dimensions>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-
 // Releases the GIL. Python ends a daemon thread that wants it back after exit has begun, by
-// unwinding its stack. That aborts under `nb::gil_scoped_release`, so here the thread sleeps.
+// unwinding its stack. That would abort in a destructor, so here the thread sleeps.
 class Unlocked {
  public:
   Unlocked() : state_(PyEval_SaveThread()) {}
@@ -43,6 +35,9 @@ class Unlocked {
 
 // `DefaultFloats` for a `with` block.
 struct FloatScope {
+  void enter() { floats.emplace(); }
+  void exit(PyObject*, PyObject*, PyObject*) { floats.reset(); }
+
   std::optional<DefaultFloats> floats;
 };
 
@@ -61,18 +56,54 @@ Field kept(Field field) {
 }
 std::vector<float> kept(Floats values) { return floats(values, 1); }
 
+template <class T, class... Arguments>
+std::shared_ptr<T> constructed(Arguments... arguments) {
+  return std::make_shared<T>(std::forward<Arguments>(arguments)...);
+}
+
+template <class T, class... Fields>
+std::shared_ptr<T> from_fields(Fields... fields) {
+  return std::make_shared<T>(T{kept(std::move(fields))...});
+}
+
 // Binds a plain struct, built from its fields in order. Python's None is an empty `optional`.
 template <class T, class... Fields>
-void record(nb::module_& module, const char* name) {
-  nb::class_<T>(module, name)
-      .def(
-          "__init__", [](T* self, Fields... fields) { new (self) T{kept(std::move(fields))...}; },
-          (void(sizeof(Fields)), nb::arg().none())...);
+void record(Module& module, const char* name) {
+  module.add_class<T, from_fields<T, Fields...>>(name);
+}
+
+std::shared_ptr<ops::Row> new_row(const Machine& machine, const std::string& kernel,
+                                  std::vector<Value> inputs, Value y, std::vector<int32_t> integers,
+                                  Floats values) {
+  return std::make_shared<ops::Row>(machine, kernel, inputs, y, integers, floats(values, 1));
+}
+
+std::shared_ptr<ops::MatMul> new_matmul(Value x, Value y, const Matrix& matrix, Floats bias,
+                                        int bits, WeightRounding rounding, int span,
+                                        bool half_total) {
+  if (!(bits ? matrix.format.multiply_integers : matrix.format.multiply_floats) || span < 1) {
+    throw std::invalid_argument("no kernel takes these weights with these activations");
+  }
+  return std::make_shared<ops::MatMul>(
+      ops::MatMul{x, y, matrix, floats(bias, kPanelRows), bits, rounding, span, half_total});
+}
+
+int block_bytes(const Machine& machine, const std::string& format) {
+  return machine.format(format).block_bytes;
+}
+
+void load_grid(const Machine& machine, const std::string& name, Array<const int8_t, 2> codes) {
+  const FormatKernels& format = machine.format(name);
+  if (!format.load_grid || codes.size() != size_t(format.grid_bytes)) {
+    throw std::invalid_argument("this is not the format's grid");
+  }
+  format.load_grid(codes.data());
 }
 
 // The best rate, in bytes a second, at which the machine's threads read `bytes` of memory.
 double read_rate(Machine& machine, size_t bytes) {
   constexpr size_t kPiece = 1 << 20;
+  const Unlocked unlocked;
   const Memory memory(bytes);
   std::memset(memory.data(), 1, bytes);
   std::lock_guard lock(machine.busy);
@@ -87,7 +118,7 @@ double read_rate(Machine& machine, size_t bytes) {
   return best;
 }
 
-std::vector<int> choose(Machine& machine, Array<const float, 2> logits, const nb::bytes& packed,
+std::vector<int> choose(Machine& machine, Array<const float, 2> logits, const std::string& packed,
                         bool allows_bans) {
   const size_t rows = logits.shape(0), count = logits.shape(1);
   if (!count || packed.size() != rows * sizeof(Draw)) throw std::invalid_argument("a row, a draw");
@@ -108,33 +139,69 @@ std::vector<int> choose(Machine& machine, Array<const float, 2> logits, const nb
   return tokens;
 }
 
-void bind_roundings(nb::module_& m) {
-  nb::enum_<Rounding::Kind>(m, "RoundingKind")
-      .value("f16", Rounding::Kind::f16)
-      .value("bf16", Rounding::Kind::bf16)
-      .value("blocks", Rounding::Kind::blocks);
-  nb::enum_<Rounding::FromExtreme>(m, "FromExtreme")
-      .value("scale", Rounding::FromExtreme::scale)
-      .value("factor", Rounding::FromExtreme::factor)
-      .value("both", Rounding::FromExtreme::both);
-  nb::enum_<Rounding::Totals>(m, "Totals")
-      .value("codes", Rounding::Totals::codes)
-      .value("half", Rounding::Totals::half)
-      .value("half-operands", Rounding::Totals::half_operands)
-      .value("inputs", Rounding::Totals::inputs);
-  nb::enum_<WeightRounding>(m, "WeightRounding")
-      .value("none", WeightRounding::none)
-      .value("f16", WeightRounding::f16)
-      .value("f16-nibbles", WeightRounding::f16_nibbles);
-  nb::enum_<CacheType>(m, "CacheType")
-      .value("exact", CacheType::exact)
-      .value("f32", CacheType::f32)
-      .value("f16", CacheType::f16);
-  record<Rounding, Rounding::Kind, int, int, bool, Rounding::FromExtreme, bool, bool,
-         Rounding::Totals>(m, "Rounding");
+void pack(const Matrix& matrix, Machine& machine, int first, Array<const uint8_t, 2> rows) {
+  const int count = int(rows.shape(0));
+  if (first % kPanelRows || first + count > matrix.rows || rows.shape(1) != matrix.file_row_bytes) {
+    throw std::invalid_argument("these rows do not fit the matrix");
+  }
+  const Unlocked unlocked;
+  matrix.pack(machine, first, count, rows.data());
 }
 
-void bind_operations(nb::module_& m) {
+bool run(Program& program, const std::vector<Array<const float, 2>>& inputs,
+         const std::vector<Array<float, 2>>& outputs, const Blocks* pages, const Blocks* states,
+         std::vector<std::tuple<std::vector<int>, int, int, int, int>> parts) {
+  std::vector<void*> external;
+  for (const auto& input : inputs) external.push_back(const_cast<float*>(input.data()));
+  for (const auto& output : outputs) external.push_back(output.data());
+  std::vector<Segment> segments;
+  for (auto& [own, state, start, tokens, wanted] : parts) {
+    segments.push_back({std::move(own), state, start, tokens, wanted});
+  }
+  const Unlocked unlocked;
+  return program.run(external, pages, states, std::move(segments));
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  return python::guarded([] {
+    std::vector<const char*> names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+}
+
+void bind_constants(Module& m) {
+  m.add("STEP_TOKENS", to_python(kStepTokens));
+  m.add("PANEL_ROWS", to_python(kPanelRows));
+  m.add("MAX_HEAD_SIZE", to_python(kMaxHeadSize));
+  m.add("MAX_INSTRUCTIONS", to_python(kMaxInstructions));
+#define QDIFF_NAME(name) #name,
+  m.add("PRIMITIVES", to_python(std::vector<const char*>{QDIFF_PRIMITIVES(QDIFF_NAME)}));
+  m.add("QUANTIZED_CHUNK_BYTES", to_python(Quantized::kChunkBytes));
+  m.add("COMPILER", to_python(QDIFF_COMPILER));
+}
+
+void bind_roundings(Module& m) {
+  using Kind = Rounding::Kind;
+  using From = Rounding::FromExtreme;
+  using Totals = Rounding::Totals;
+  m.add_enum<Kind>("RoundingKind",
+                   {{"f16", Kind::f16}, {"bf16", Kind::bf16}, {"blocks", Kind::blocks}});
+  m.add_enum<From>("FromExtreme",
+                   {{"scale", From::scale}, {"factor", From::factor}, {"both", From::both}});
+  m.add_enum<Totals>("Totals", {{"codes", Totals::codes},
+                                {"half", Totals::half},
+                                {"half-operands", Totals::half_operands},
+                                {"inputs", Totals::inputs}});
+  m.add_enum<WeightRounding>("WeightRounding", {{"none", WeightRounding::none},
+                                                {"f16", WeightRounding::f16},
+                                                {"f16-nibbles", WeightRounding::f16_nibbles}});
+  m.add_enum<CacheType>(
+      "CacheType", {{"exact", CacheType::exact}, {"f32", CacheType::f32}, {"f16", CacheType::f16}});
+  record<Rounding, Kind, int, int, bool, From, bool, bool, Totals>(m, "Rounding");
+}
+
+void bind_operations(Module& m) {
   record<Value, int, int, bool>(m, "Value");
   record<AttentionShape, int, int, int, float, int>(m, "AttentionShape");
   record<ops::Round, Value, Value, Rounding, bool>(m, "Round");
@@ -146,97 +213,42 @@ void bind_operations(nb::module_& m) {
   record<ops::Convolve, Value, Value, int, Convolution, Floats, Floats>(m, "Convolve");
   record<ScanShape, int, int, int, int, bool, bool, float, float>(m, "ScanShape");
   record<ops::Scan, Value, Value, Value, Value, int, ScanShape, Floats>(m, "Scan");
-  nb::class_<ops::Row>(m, "Row").def(
-      "__init__",
-      [](ops::Row* self, const Machine& machine, const std::string& kernel,
-         std::vector<Value> inputs, Value y, std::vector<int32_t> integers, Floats values) {
-        new (self) ops::Row(machine, kernel, inputs, y, integers, floats(values, 1));
-      });
-  nb::class_<ops::MatMul>(m, "MatMul")
-      .def("__init__", [](ops::MatMul* self, Value x, Value y, const Matrix& matrix, Floats bias,
-                          int bits, WeightRounding rounding, int span, bool half_total) {
-        if (!(bits ? matrix.format.multiply_integers : matrix.format.multiply_floats) || span < 1) {
-          throw std::invalid_argument("no kernel takes these weights with these activations");
-        }
-        new (self)
-            ops::MatMul{x, y, matrix, floats(bias, kPanelRows), bits, rounding, span, half_total};
-      });
+  m.add_class<ops::Row, new_row>("Row");
+  m.add_class<ops::MatMul, new_matmul>("MatMul");
+}
+
+void bind_executor(Module& m) {
+  using Sizes = const std::vector<size_t>&;
+  using Text = const std::string&;
+  m.add_class<Machine, constructed<Machine, Text, int>>(
+      "Machine", {method<block_bytes>("block_bytes"), method<load_grid>("load_grid"),
+                  method<choose>("choose"), method<read_rate>("read_rate")});
+  m.add_class<Memory, constructed<Memory, size_t>>("Memory");
+  m.add_class<Blocks, constructed<Blocks, Sizes>>(
+      "Blocks", {method<&Blocks::reserve>("reserve"), method<&Blocks::copy>("copy")});
+  m.add_class<FloatScope, constructed<FloatScope>>(
+      "DefaultFloats",
+      {method<&FloatScope::enter>("__enter__"), method<&FloatScope::exit>("__exit__")});
+  m.add_class<Matrix,
+              constructed<Matrix, const Machine&, Text, int, int, std::shared_ptr<Memory>, size_t>>(
+      "Matrix", {method<pack>("pack")});
+  m.add_class<Program,
+              constructed<Program, std::shared_ptr<Machine>, bool, int, Sizes, std::vector<Stage>>>(
+      "Program", {method<run>("run")});
 }
 
 }  // namespace
 
-NB_MODULE(_native, m) {
-  nb::set_leak_warnings(false);  // A model that lives until the interpreter ends is no leak.
-  m.attr("STEP_TOKENS") = kStepTokens;
-  m.attr("PANEL_ROWS") = kPanelRows;
-  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
-  m.attr("MAX_INSTRUCTIONS") = kMaxInstructions;
-#define QDIFF_NAME(name) #name,
-  m.attr("PRIMITIVES") = std::vector<std::string>{QDIFF_PRIMITIVES(QDIFF_NAME)};
-  m.attr("QUANTIZED_CHUNK_BYTES") = Quantized::kChunkBytes;
-  m.attr("COMPILER") = QDIFF_COMPILER;
-  m.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
-    return names;
+PyMODINIT_FUNC PyInit__native() {
+  static PyMethodDef functions[] = {{"instruction_sets", instruction_sets, METH_NOARGS, {}}, {}};
+  static PyModuleDef definition{
+      PyModuleDef_HEAD_INIT, "qdiff._native", {}, -1, functions, {}, {}, {}, {}};
+  return python::guarded([] {
+    Module module(definition);
+    bind_constants(module);
+    bind_roundings(module);
+    bind_operations(module);
+    bind_executor(module);
+    return std::move(module.object);
   });
-  bind_roundings(m);
-  bind_operations(m);
-
-  nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int>())
-      .def("block_bytes", [](const Machine& self,
-                             const std::string& name) { return self.format(name).block_bytes; })
-      .def("load_grid",
-           [](const Machine& self, const std::string& name, Array<const int8_t, 2> codes) {
-             const FormatKernels& format = self.format(name);
-             if (!format.load_grid || codes.size() != size_t(format.grid_bytes)) {
-               throw std::invalid_argument("this is not the format's grid");
-             }
-             format.load_grid(codes.data());
-           })
-      .def("choose", choose)
-      .def("read_rate", read_rate, nb::call_guard<Unlocked>());
-  nb::class_<Memory>(m, "Memory").def(nb::init<size_t>());
-  nb::class_<Blocks>(m, "Blocks")
-      .def(nb::init<const std::vector<size_t>&>())
-      .def("reserve", &Blocks::reserve)
-      .def("copy", &Blocks::copy);
-  nb::class_<FloatScope>(m, "DefaultFloats")
-      .def(nb::init<>())
-      .def("__enter__", [](FloatScope& self) { self.floats.emplace(); })
-      .def("__exit__", [](FloatScope& self, const nb::args&) { self.floats.reset(); });
-  nb::class_<Matrix>(m, "Matrix")
-      .def(
-          nb::init<const Machine&, const std::string&, int, int, std::shared_ptr<Memory>, size_t>())
-      .def("pack",
-           [](const Matrix& self, Machine& machine, int first, Array<const uint8_t, 2> rows) {
-             const int count = int(rows.shape(0));
-             if (first % kPanelRows || first + count > self.rows ||
-                 rows.shape(1) != self.file_row_bytes) {
-               throw std::invalid_argument("these rows do not fit the matrix");
-             }
-             const Unlocked unlocked;
-             self.pack(machine, first, count, rows.data());
-           });
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Machine>, bool, int, const std::vector<size_t>&,
-                    std::vector<Stage>>())
-      .def(
-          "run",
-          [](Program& self, const std::vector<Array<const float, 2>>& inputs,
-             const std::vector<Array<float, 2>>& outputs, std::optional<const Blocks*> pages,
-             std::optional<const Blocks*> states,
-             const std::vector<std::tuple<std::vector<int>, int, int, int, int>>& parts) {
-            std::vector<void*> external;
-            for (const auto& input : inputs) external.push_back(const_cast<float*>(input.data()));
-            for (const auto& output : outputs) external.push_back(output.data());
-            std::vector<Segment> segments;
-            for (const auto& [own, state, start, tokens, wanted] : parts)
-              segments.push_back({own, state, start, tokens, wanted});
-            const Unlocked unlocked;
-            return self.run(external, pages.value_or(nullptr), states.value_or(nullptr),
-                            std::move(segments));
-          },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 }

@@ -1,15 +1,24 @@
 #include "platform.h"
 
+#ifdef _WIN32
+#define NOMINMAX
+#include <process.h>
+#include <windows.h>
+#else
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <new>
 #include <system_error>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -31,13 +40,20 @@ DECLARE_KERNELS(i8mm)
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable{&scalar::kKernels};
 #if defined(__x86_64__)
-  // Every CPU with AVX2 and FMA has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return usable;
+  // Asked directly: `__builtin_cpu_supports` needs a runtime library that Windows lacks.
+  const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a, b, c, d, saved;
+  __cpuid(1, a, b, c, d);
+  if (!all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return usable;
+  asm("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));  // The registers that the system preserves.
+  constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xE0;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return usable;
+  if (!all(saved, kAvxRegisters) || !all(b, bit_AVX2)) return usable;
   usable.push_back(&avx2::kKernels);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (all(saved, kAvx512Registers) &&
+      all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     usable.push_back(&avx512::kKernels);
-    if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512vnni::kKernels);
+    if (all(c, bit_AVX512VNNI)) usable.push_back(&avx512vnni::kKernels);
   }
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable.push_back(&neon::kKernels);  // Every Apple-silicon Mac has `sdot`.
@@ -59,6 +75,16 @@ Memory::Memory(size_t bytes, bool) : bytes_(std::max<size_t>(bytes, 1)) {
 }
 
 Memory::~Memory() { std::free(data_); }
+
+#elif defined(_WIN32)
+
+Memory::Memory(size_t bytes, bool) : bytes_(std::max<size_t>(bytes, 1)) {
+  void* pages = VirtualAlloc(nullptr, bytes_, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+  if (!pages) throw std::bad_alloc();
+  data_ = static_cast<uint8_t*>(pages);
+}
+
+Memory::~Memory() { VirtualFree(data_, 0, MEM_RELEASE); }
 
 #else
 
@@ -90,21 +116,54 @@ DefaultFloats::~DefaultFloats() {}
 void relax() {}
 #endif
 
-Thread::Thread(std::function<void()> body) : body_(std::move(body)) {
+constexpr unsigned kStackBytes = 2 << 20;
+
+#ifdef _WIN32
+
+struct Thread::Handle {
+  HANDLE value;
+};
+
+Thread::Thread(std::function<void()> body) : body_(std::move(body)), handle_(new Handle) {
+  const auto start = [](void* self) -> unsigned {
+    static_cast<Thread*>(self)->body_();
+    return 0;
+  };
+  handle_->value = reinterpret_cast<HANDLE>(_beginthreadex(
+      nullptr, kStackBytes, start, this, STACK_SIZE_PARAM_IS_A_RESERVATION, nullptr));
+  if (!handle_->value) throw std::system_error(errno, std::generic_category());
+}
+
+Thread::~Thread() {
+  WaitForSingleObject(handle_->value, INFINITE);
+  CloseHandle(handle_->value);
+}
+
+int process_id() { return int(GetCurrentProcessId()); }
+
+#else
+
+struct Thread::Handle {
+  pthread_t value;
+};
+
+Thread::Thread(std::function<void()> body) : body_(std::move(body)), handle_(new Handle) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 2 << 20);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
   const auto start = [](void* self) -> void* {
     static_cast<Thread*>(self)->body_();
     return nullptr;
   };
-  const int error = pthread_create(&handle_, &attributes, start, this);
+  const int error = pthread_create(&handle_->value, &attributes, start, this);
   pthread_attr_destroy(&attributes);
   if (error) throw std::system_error(error, std::generic_category());
 }
 
-Thread::~Thread() { pthread_join(handle_, nullptr); }
+Thread::~Thread() { pthread_join(handle_->value, nullptr); }
 
 int process_id() { return getpid(); }
+
+#endif
 
 }  // namespace qdiff

@@ -1,11 +1,10 @@
 // Everything that depends on the operating system or asks the CPU what it is.
 #pragma once
 
-#include <pthread.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "kernels/interface.h"
@@ -19,7 +18,8 @@ std::vector<const Kernels*> usable_kernels();
 // which stream faster.
 class Memory {
  public:
-  // `sparse` memory may never all be touched, so the system need not have room for it.
+  // `sparse` memory may never all be touched, so the system need not have room for it. Windows
+  // insists on room in its page file.
   explicit Memory(size_t bytes, bool sparse = false);
   ~Memory();
   Memory(const Memory&) = delete;
@@ -43,8 +43,8 @@ class DefaultFloats {
   uint64_t saved_;
 };
 
-// A thread with room for the kernels' stack frames, which std::thread cannot ask for and musl's
-// default lacks. It is joined when it is destroyed.
+// A thread with room for the kernels' stack frames, which std::thread cannot ask for and the
+// defaults of musl and macOS lack. It is joined when it is destroyed.
 class Thread {
  public:
   explicit Thread(std::function<void()> body);
@@ -52,8 +52,10 @@ class Thread {
   Thread(const Thread&) = delete;
 
  private:
+  struct Handle;
+
   std::function<void()> body_;
-  pthread_t handle_;
+  std::unique_ptr<Handle> handle_;
 };
 
 // Tells the core that this is a waiting loop.
