@@ -17,6 +17,7 @@ FLOAT = MatMulRule()
 GPU_FLOAT = MatMulRule(span=32)  # A GPU sums across its lanes, so in another order than a CPU.
 WITH_MINIMUMS = ("Q4_1", "Q5_1")
 WITH_ZERO_POINT = ("Q4_0", "Q5_0")
+REPACKED_ON_ARM = ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4")
 
 
 def _partners(q8_0: BlockRounding, q8_1: BlockRounding, q8_k: BlockRounding) -> Policy:
@@ -87,6 +88,20 @@ def _llamacpp_metal(weights: Format, tokens: int) -> MatMulRule:
     if weights.name == "BF16":
         return replace(GPU_FLOAT, activations=BFLOAT)
     return replace(GPU_FLOAT, activations=HALF, weights="f16-nibbles")
+
+
+def _llamacpp_neon(weights: Format, tokens: int) -> MatMulRule:
+    if weights.name == "F16":
+        # Sums are kept in half, in 32 lanes or, from 8 tokens, in 8. One sum in half that takes
+        # as many columns at a time has an error of the same size.
+        return MatMulRule(HALF, span=32 if tokens < 8 else 8, half_total=True)
+    return _llamacpp_cpu(replace(Q8_0, ties="even"))(weights, tokens)
+
+
+def _llamacpp_mac(weights: Format, tokens: int) -> MatMulRule:
+    """With `-ngl 0`, a large batch still goes to Metal, unless the CPU has repacked its weights."""
+    on_metal = tokens >= 32 and weights.name not in REPACKED_ON_ARM
+    return (_llamacpp_metal if on_metal else _llamacpp_neon)(weights, tokens)
 
 
 def _llamacpp_cuda(weights: Format, tokens: int) -> MatMulRule:
@@ -160,7 +175,8 @@ NUMERICS = {
             "8-bit activations as on AVX2, f16 cache",
             _llamacpp_cpu(replace(Q8_0, from_extreme="both", ties="even")),
         ),
-        _llamacpp("llamacpp-cpu:neon", "as on Arm", _llamacpp_cpu(replace(Q8_0, ties="even"))),
+        _llamacpp("llamacpp-cpu:neon", "as on Arm", _llamacpp_neon),
+        _llamacpp("llamacpp-cpu:mac", "as on a Mac: partly Metal from 32 tokens", _llamacpp_mac),
         _llamacpp("llamacpp-cpu:scalar", "as with no vector unit", _llamacpp_cpu(Q8_0)),
         _llamacpp(
             "llamacpp-cpu:blas",

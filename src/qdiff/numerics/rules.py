@@ -21,7 +21,7 @@ class MatMulRule:
     weights: WeightRounding = "none"
     # The engine takes the format's zero point as a minimum, to multiply by the activations' total.
     uncentred: bool = False
-    # With float activations: the columns summed before they join the total (16 to 256), and
+    # With float activations: the columns summed before they join the total (up to 256), and
     # whether that total is kept in half precision.
     span: int = 256
     half_total: bool = False
