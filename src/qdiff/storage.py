@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qdiff.errors import QdiffError
+from qdiff.host import replace_file
 
 
 def cache_folder() -> Path:
@@ -41,7 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
-            scratch.replace(path)
+            replace_file(scratch, path)
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:

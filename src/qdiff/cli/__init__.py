@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from qdiff.errors import QdiffError
+from qdiff.host import is_closed_pipe, prepare_streams
 from qdiff.version import __version__
 
 COMMANDS = {
@@ -34,6 +35,7 @@ COMMANDS = {
 TEXT_OPTIONS = {"-p": "--prompt", "-sys": "--system"}
 TEXT_OPTIONS |= {name: name for name in ("--prompt", "--system", "--text", "--tokens")}
 BAD_INPUT = 2
+CLOSED_PIPE = 141  # As after SIGPIPE, which Windows lacks.
 STATUS = {"identical": 0, "expected": 0, "bug": 1, "inconclusive": 3}  # By verdict.
 
 
@@ -82,15 +84,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:
+    except OSError as error:
+        if not is_closed_pipe(error):
+            raise
         # Python flushes once more as it exits, and would report the same error then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return CLOSED_PIPE
 
 
 def _dispatch(argv: list[str]) -> int:
-    if hasattr(sys.stdout, "reconfigure"):  # A model writes in any script, whatever the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_streams()
     if not argv or argv[0].startswith("-"):
         args = _front_door().parse(argv)
         return importlib.import_module("qdiff.cli.demo").main(args)

@@ -1,6 +1,5 @@
 """The next step after a comparison: an engine's own setting, or a command that can be pasted."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from qdiff.comparison.results import Side
 from qdiff.diagnosis.catalogue.roundings import ACTIVATIONS, CACHE, HALF_PRECISION, ORDER
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.files.model_file import ModelFile
+from qdiff.host import quote
 from qdiff.text.intended import IntendedPrompt
 
 LONGEST_QUOTED = 60  # Characters of a prompt that a command spells out.
@@ -54,20 +54,20 @@ class Commands:
 
     @property
     def model(self) -> str:
-        return shlex.quote(str(self.file.path))
+        return quote(str(self.file.path))
 
     @property
     def prompt(self) -> str:
         meant = self.meant
         if not meant or meant.words != [meant.message] or len(meant.words[0]) > LONGEST_QUOTED:
             return "-p PROMPT"
-        return f"-p {shlex.quote(meant.words[0])}{'' if meant.prompt.templated else ' --raw'}"
+        return f"-p {quote(meant.words[0])}{'' if meant.prompt.templated else ' --raw'}"
 
     def verify(self, a: Side, b: Side) -> str:
         steps = (
             f"`qdiff check {side.setup} -m {self.model}`"
             if side.setup
-            else f"`qdiff verify {shlex.quote(side.name)} -m {self.model}`"
+            else f"`qdiff verify {quote(side.name)} -m {self.model}`"
             for side in (a, b)
         )
         return f"Find the side that is off with {' and '.join(steps)}."

@@ -4,7 +4,6 @@ Each side goes from its own setup to the dequantized form, and from there to pla
 two still differ. What is left at the end must be as small as a change in the order of sums.
 """
 
-import os
 from dataclasses import dataclass, replace
 
 from qdiff.comparison.results import Side
@@ -14,6 +13,7 @@ from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.diagnosis.thresholds import FLOAT32_NOISE
 from qdiff.files.model_file import ModelFile
 from qdiff.graph.builder import matmul_plan
+from qdiff.host import physical_memory
 from qdiff.inspection.roundings import matrices, weight_bytes
 from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.rounding import BlockRounding
@@ -54,8 +54,7 @@ def dequantized(setup: Setup, file: ModelFile) -> Setup:
 
 
 def can_dequantize(file: ModelFile) -> bool:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return weight_bytes(file, Setup.parse("f32+deq")) < memory // 2
+    return weight_bytes(file, Setup.parse("f32+deq")) < physical_memory() // 2
 
 
 def explain(a: Side, b: Side, runner: SetupRunner) -> PairDiagnosis | None:

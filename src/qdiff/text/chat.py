@@ -9,8 +9,6 @@ import atexit
 import contextlib
 import datetime
 import json
-import os
-import signal
 import subprocess
 import sys
 import threading
@@ -19,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from qdiff.errors import QdiffError
+from qdiff.host import OUT_OF_TIME, OWN_GROUP, after_fork
 
 Message = Mapping[str, Any]
 
@@ -106,21 +105,21 @@ class _Pool:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # It ends with its input, not with a signal meant for a server.
+            **OWN_GROUP,  # It ends with its input, not with a signal meant for a server.
         )
 
 
 def _exchange(process: subprocess.Popen[bytes], line: bytes) -> bytes:
     assert process.stdin
     assert process.stdout
-    with contextlib.suppress(BrokenPipeError):  # Its status tells why.
+    with contextlib.suppress(OSError):  # Its status tells why.
         process.stdin.write(line)
         process.stdin.flush()
     reply = process.stdout.readline()
     if reply.endswith(b"\n"):
         return reply
     reasons = {
-        -signal.SIGPROF: f"it ran for more than {MAX_SECONDS} seconds",
+        OUT_OF_TIME: f"it ran for more than {MAX_SECONDS} seconds",
         _OUT_OF_MEMORY: f"it needs more than {MAX_MEMORY >> 20} MiB of memory",
     }
     status = process.wait()
@@ -128,10 +127,10 @@ def _exchange(process: subprocess.Popen[bytes], line: bytes) -> bytes:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
+    with contextlib.suppress(OSError), process:
         process.kill()
 
 
 _pool = _Pool()
 atexit.register(_pool.close)
-os.register_at_fork(after_in_child=_pool.forget)
+after_fork(_pool.forget)

@@ -1,34 +1,25 @@
 """The program that renders chat templates: a line of JSON in, a line out. `chat.py` starts it.
 
-It imports nothing of qdiff's, so that it starts quickly and its limits are the template's alone.
+It does not import qdiff, so that it starts quickly and its limits are the template's alone.
 """
 
-import contextlib
 import datetime
 import functools
+import importlib.util
 import json
-import resource
-import signal
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 
-def _limit(memory: int) -> None:
-    for kind, most in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, memory):
-        with contextlib.suppress(ValueError, OSError):  # It is lower already, or this is macOS.
-            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
-
-    def check_memory(*_: object) -> None:
-        if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > memory:
-            raise MemoryError
-
-    # With no handler, the timer of CPU time ends the process, even inside a call of C.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    if sys.platform == "darwin":  # It refuses so low an RLIMIT_AS, and counts ru_maxrss in bytes.
-        signal.signal(signal.SIGVTALRM, check_memory)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02)
+def _host() -> Any:
+    """`qdiff.host`, without the package around it."""
+    spec = importlib.util.spec_from_file_location("host", Path(__file__).parents[1] / "host.py")
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _compiler() -> Callable[[str], Any]:
@@ -62,10 +53,10 @@ def _compiler() -> Callable[[str], Any]:
     return functools.lru_cache(maxsize=8)(environment.from_string)
 
 
-def _answer(line: bytes, compiled: Callable[[str], Any]) -> dict[str, str]:
+def _answer(line: bytes, compiled: Callable[[str], Any], host: Any) -> dict[str, str]:
     try:
         request = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, request["seconds"])
+        host.limit_time(request["seconds"])
         now = datetime.datetime.fromisoformat(request["date"])
         variables = {"strftime_now": now.strftime} | request["variables"]
         text = compiled(request["template"]).render(variables)
@@ -78,16 +69,17 @@ def _answer(line: bytes, compiled: Callable[[str], Any]) -> dict[str, str]:
     except Exception as error:  # A template can raise anything.
         return {"error": str(error)[:300] or type(error).__name__}
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        host.limit_time(0)
 
 
 def main(memory: str, out_of_memory: str, *path: str) -> int:
     sys.path[:] = path
-    _limit(int(memory))
+    host = _host()
+    host.limit_process(int(memory))
     compiled = _compiler()
     try:
         for line in sys.stdin.buffer:
-            print(json.dumps(_answer(line, compiled)), flush=True)
+            print(json.dumps(_answer(line, compiled, host)), flush=True)
     except MemoryError:
         return int(out_of_memory)
     return 0

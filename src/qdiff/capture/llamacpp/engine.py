@@ -125,5 +125,5 @@ def _cut(count: int, size: int) -> list[int]:
 
 def _stop(child: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
     child.kill()
-    with contextlib.suppress(BrokenPipeError), log, child:
+    with contextlib.suppress(OSError), log, child:
         pass  # Leaving closes the pipes and the log, and reaps the child.

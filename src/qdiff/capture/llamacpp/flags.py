@@ -4,13 +4,13 @@ Its own parser is C++ with no stable interface, so the flags are read here.
 """
 
 import re
-import shlex
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from qdiff.errors import QdiffError
 from qdiff.files.formats import FORMATS
+from qdiff.host import split_words
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 SWITCHED = {
@@ -113,7 +113,7 @@ class _Parser(ArgumentParser):
 def split_flags(flags: str | Sequence[object]) -> list[str]:
     try:
         if isinstance(flags, str):
-            return shlex.split(re.sub(r"[\\^`]\r?\n", " ", flags))
+            return split_words(re.sub(r"[\\^`]\r?\n", " ", flags))
         return list(map(str, flags))
     except ValueError as error:
         raise QdiffError(f"cannot split llama.cpp's flags: {error}. Give a list.") from None

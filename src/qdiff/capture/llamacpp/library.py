@@ -7,13 +7,15 @@ import shutil
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from qdiff.capture.llamacpp.layout import Batch, Params
 from qdiff.errors import QdiffError
+from qdiff.host import load_library
 
-NAMES = ("libllama.so", "libllama.dylib", "libllama.so.0")
-NEARBY = (".", "bin", "lib", "lib64", "build/bin", "../lib", "../lib64")
+NAMES = ("libllama.so", "libllama.dylib", "libllama.so.0", "llama.dll", "libllama.dll")
+NEARBY = (".", "bin", "lib", "lib64", "build/bin", "build/bin/Release", "../lib", "../lib64")
 PROGRAMS = ("llama-server", "llama-cli", "llama-bench")
 
 FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, then the arguments'.
@@ -46,7 +48,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The result's type, then the argumen
 def find_library(build: str | os.PathLike[str] | None) -> Path:
     """`build` is the library, one of llama.cpp's programs, or a folder near either."""
     for place in _usual_places() if build is None else [Path(build).expanduser()]:
-        if place.is_file() and place.name.startswith("libllama."):
+        if place.is_file() and place.name.startswith(("libllama.", "llama.dll")):
             return place.absolute()
         folder = place.resolve().parent if place.is_file() else place.resolve()
         for path in (folder / nearby / name for nearby in NEARBY for name in NAMES):
@@ -69,18 +71,22 @@ def _usual_places() -> Iterator[Path]:
         yield Path(package.origin)
 
 
-def open_library(path: Path) -> ctypes.CDLL:
+def open_library(path: Path) -> SimpleNamespace:
+    """Each of `FUNCTIONS`, ready to call."""
     try:
-        library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+        parts = load_library(path, ("ggml", "ggml-base"))
     except OSError as error:
         raise QdiffError(f"cannot load {path}: {error}. Name another with --build.") from None
+    library = SimpleNamespace()
     for name, (result, *arguments) in FUNCTIONS.items():
-        if not hasattr(library, name):
+        function = next((getattr(part, name) for part in parts if hasattr(part, name)), None)
+        if function is None:
             raise QdiffError(
                 f"{path} lacks {name}. Use a build from September 2025 or later, or run its "
                 "llama-server and `qdiff capture server`."
             )
-        getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
+        function.restype, function.argtypes = result, arguments
+        setattr(library, name, function)
     # Release builds keep each back end in a library of its own, beside the programs.
     for nearby in (".", "../bin", "../libexec"):
         if not library.ggml_backend_dev_count():

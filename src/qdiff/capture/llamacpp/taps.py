@@ -7,6 +7,7 @@ known by the weight that it reads, whose name the file fixes.
 import ctypes
 import re
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -38,7 +39,7 @@ NAMED = {
 
 
 class TapReader:
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: SimpleNamespace) -> None:
         self._library = library
         self._values: dict[str, Floats] = {}
         self._failure: Exception | None = None

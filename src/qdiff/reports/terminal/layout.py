@@ -24,7 +24,13 @@ def render(*parts: RenderableType, colour: bool = False, width: int | None = Non
     width = width or min(shutil.get_terminal_size((MAX_WIDTH, 24)).columns, MAX_WIDTH)
     page = io.StringIO()
     console = Console(
-        file=page, width=width, force_terminal=colour, markup=False, emoji=False, highlight=False
+        file=page,
+        width=width,
+        force_terminal=colour,
+        legacy_windows=False,  # Or a redirected page is laid out differently there.
+        markup=False,
+        emoji=False,
+        highlight=False,
     )
     for index, part in enumerate(parts):
         if index:
