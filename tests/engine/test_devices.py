@@ -1,12 +1,18 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 from support.command_line import qdiff as command
 
 import qdiff
 from qdiff import QdiffError
+from qdiff import graph as ops
 from qdiff.backends import probe
 from qdiff.backends.cpu import CpuBackend, instruction_sets
-from qdiff.comparison import demo, setups
+from qdiff.comparison import demo
 from qdiff.engine import devices as hardware
+from qdiff.engine import model as loading
+from qdiff.engine import survey
 from qdiff.engine.devices import Device
 
 
@@ -22,7 +28,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(hardware, "_gpus", lambda backend: (listed[backend],))
         monkeypatch.setattr(hardware, "_probed", hardware._probed.__wrapped__)
         monkeypatch.setattr(hardware, "open_backend", stand_in)
-        monkeypatch.setattr(setups, "open_backend", stand_in)
+        monkeypatch.setattr(loading, "open_backend", stand_in)
 
     return install
 
@@ -50,7 +56,7 @@ def test_a_software_adapter_is_no_gpu(gpu):
 
 
 def test_a_gpu_that_fails_the_probe_is_left_out_aloud(gpu, seeded, monkeypatch):
-    def fail(backend):
+    def fail(backend, kinds=()):
         raise QdiffError("it failed the probe.")
 
     gpu()
@@ -68,3 +74,31 @@ def test_the_demo_ends_with_exact_on_the_cpu_against_the_gpu(gpu, seeded, monkey
     assert outcome.status == 0
     assert "candle-cpu vs f32@cuda" in outcome.words
     assert outcome.words.endswith("exact vs exact@cuda: 0 on Q8_0, 0 on Q4_K_M")
+
+
+def test_the_report_has_each_operation_and_digest_and_nothing_personal(gpu, monkeypatch):
+    class Broken(CpuBackend):
+        def compile(self, graph):
+            if any(isinstance(node.op, ops.Attention) for node in graph.nodes):
+                raise RuntimeError(r"ada has no /home/ada/my cache/x.so: or C:\Users\Ada L\x.dll")
+            return super().compile(graph)
+
+    def opened(setup, isa):
+        return (CpuBackend if isa else Broken)(1, isa)
+
+    gpu()
+    monkeypatch.setenv("LOGNAME", "ada")
+    monkeypatch.setattr(hardware.cpu, "instruction_sets", lambda: instruction_sets()[-1:])
+    monkeypatch.setattr(survey, "open_backend", opened)
+    monkeypatch.setitem(sys.modules, "qdiff.backends.cuda", SimpleNamespace(driver_version=str))
+    outcome = command("devices", "--report")
+    assert outcome.status == 0
+    versions, cpu, cuda, _ = (" ".join(part.split()) for part in outcome.out.split("\n\n"))
+    assert versions.startswith(f"```text qdiff {qdiff.__version__}")
+    assert versions.endswith(f"{survey.DIGEST} (right)")
+    assert "passes: a whole layer," in cpu
+    assert "Attention" in cpu
+    assert cpu.endswith(f"digest: {survey.DIGEST} (right)")
+    assert "FAILS: a whole layer, Attention: RuntimeError: USER has no PATH: or PATH passes" in cuda
+    assert "Norm" in cuda
+    assert "WRONG" in cuda

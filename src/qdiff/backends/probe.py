@@ -5,6 +5,7 @@ square root, or flush a subnormal scale. Each changes some of the probe's result
 that the layer lacks is probed on its first test case, when a model needs it.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -28,38 +29,45 @@ HEADS, HEAD_SIZE = 4, 64
 # Tokens and wanted tokens: a prefill that crosses a tile of keys, then a decode step.
 STEPS = ((exact.TILE + 2, 24), (1, 1))
 
-_passed: dict[tuple[type, str], set[type[Op]]] = {}
+Kind = type[Op] | None  # None is the whole layer.
+
+_passed: dict[tuple[type, str], set[Kind]] = {}
 
 
-@default_floats()
 def require_exact(backend: Backend, kinds: Iterable[type[Op]] = ()) -> None:
     """Raise unless the kernels give the defined bits, on the layer and for operations of `kinds`.
 
     Nothing is probed twice on a device.
     """
-    device = type(backend), backend.description
-    if device not in _passed:
-        layer = _layer()
-        _require_same(backend, layer)
-        _passed[device] = {type(node.op) for node in layer.nodes}
-    for kind in kinds:
-        if kind not in _passed[device]:
-            graph = graph_of(case) if (case := next(cases_of(kind), None)) else None
-            # An operation with no kernel is refused by name, when a graph has it.
-            if graph and backend.has_kernel(graph, graph.named["y"]):
-                _require_same(backend, graph)
-            _passed[device].add(kind)
+    passed = _passed.setdefault((type(backend), backend.description), set())
+    for kind in None, *kinds:
+        if kind in passed:
+            continue
+        if (graph := graph_for(backend, kind)) and (found := difference(backend, graph)):
+            raise QdiffError(
+                f"{backend.description} failed the probe for exact: {found}. "
+                "Run exact on the CPU or f32 on this device, or try another driver."
+            )
+        passed.update([kind] if kind else [None, *(type(node.op) for node in _layer().nodes)])
 
 
-def _require_same(backend: Backend, graph: Graph) -> None:
+@default_floats()
+def graph_for(backend: Backend, kind: Kind) -> Graph | None:
+    """What probes an operation, if `exact` has it and the back end has a kernel for it."""
+    if kind is None:
+        return _layer()
+    graph = graph_of(case) if (case := next(cases_of(kind), None)) else None
+    return graph if graph and backend.has_kernel(graph, graph.named["y"]) else None
+
+
+@default_floats()
+def difference(backend: Backend, graph: Graph) -> str | None:
+    """Where the kernels first depart from the definition, if they do."""
     # The graph runs first as a model's would, with the back end's fusions.
-    if difference := _first_difference(backend, graph):
+    if found := _first_difference(backend, graph):
         taps = [n.name for n in graph.nodes if not isinstance(n.op, ops.Input | ops.Quantize)]
-        difference = _first_difference(backend, graph.part(taps)) or difference
-        raise QdiffError(
-            f"{backend.description} failed the probe for exact: {difference}. "
-            "Run exact on the CPU or f32 on this device, or try another driver."
-        )
+        return _first_difference(backend, graph.part(taps)) or found
+    return None
 
 
 def _first_difference(backend: Backend, graph: Graph) -> str | None:
@@ -91,6 +99,7 @@ def _input(node: Node, start: int, tokens: int) -> Floats:
     return exact.flush(x * sizes)
 
 
+@functools.cache
 def _layer() -> Graph:
     """A transformer layer, and beside it the rotation and the activation of other families."""
     build = Builder(Setup.parse("exact"))

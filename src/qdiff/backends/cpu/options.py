@@ -6,6 +6,7 @@ import qdiff._native as _native
 from qdiff.errors import QdiffError, require_count
 from qdiff.host import default_threads
 
+COMPILER: str = _native.COMPILER
 MAX_THREADS = 1024
 
 

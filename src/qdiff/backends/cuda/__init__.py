@@ -11,6 +11,6 @@ except ImportError as error:
     ) from error
 
 from qdiff.backends.cuda.backend import CudaBackend
-from qdiff.backends.cuda.device import list_devices
+from qdiff.backends.cuda.device import driver_version, list_devices
 
-__all__ = ["CudaBackend", "list_devices"]
+__all__ = ["CudaBackend", "driver_version", "list_devices"]

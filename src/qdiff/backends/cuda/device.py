@@ -50,6 +50,11 @@ def list_devices() -> list[str]:
     return [_name(_call(cu.cuDeviceGet, index)) for index in range(_count_devices())]
 
 
+def driver_version() -> str:
+    version = _call(cu.cuDriverGetVersion)
+    return f"for CUDA {version // 1000}.{version % 1000 // 10}"
+
+
 class Device:
     """The first CUDA device. Work is queued in order, and `synchronize` waits for it."""
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from qdiff.backends.interface import Pool, require_kernels
 from qdiff.backends.webgpu.blocks import WebGpuBlocks
-from qdiff.backends.webgpu.device import Adapter, Buffer, adapters, open_device
+from qdiff.backends.webgpu.device import LIMITS, Adapter, Buffer, adapters, open_device
 from qdiff.backends.webgpu.layout import Matrix, pitch, upload
 from qdiff.backends.webgpu.lowering import can_run
 from qdiff.backends.webgpu.plan import HARDWARE, SOFTWARE, Planner
@@ -14,12 +14,19 @@ from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights
 
-__all__ = ["WebGpuBackend", "list_devices"]
+__all__ = ["WebGpuBackend", "driver_version", "list_devices"]
 
 
 def list_devices() -> list[Adapter]:
     """The adapters, starting with the one that a back end takes. Having none is an error."""
     return adapters(None)
+
+
+def driver_version() -> str:
+    """With the limits that decide how a model is split."""
+    adapter = adapters(None)[0].handle
+    limits = [f"{name} {adapter.limits[name]}" for name in LIMITS]
+    return ", ".join(filter(None, [adapter.info.get("description"), *limits]))
 
 
 class WebGpuBackend:
