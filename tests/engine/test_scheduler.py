@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.backends import TARGETS, backend_for, model_on
+from support.backends import DEVICES, backend_for, model_on
+from support.guessing import Oracle
 from support.recurrent import recurrent_model
 
 import qdiff
@@ -21,9 +22,6 @@ from qdiff.sources import open_model
 IDS = [(7 * i * i + 3 * i + 11) % 500 for i in range(200)]
 SMALL = replace(SHAPES["llama"], layers=1)
 POISON = 516
-# One instruction set stands for the CPU: they share the pool and the executor.
-DEVICES = [t for t in TARGETS if t in ("cuda", "webgpu")]
-DEVICES += [t for t in TARGETS if t not in DEVICES][-1:]
 
 
 def sized(model, tokens):
@@ -57,7 +55,7 @@ def assert_nothing_is_held(model):
     assert cache.states.held == len(cache._snapshots)
 
 
-def run_a_random_load(model, seed, count):
+def run_a_random_load(model, seed, count, speculates):
     rng, busy = np.random.default_rng(seed), sized(model, 6 * 64)
     scheduler, stems = busy.scheduler, [IDS, IDS[::-1]]
     plans = []
@@ -67,6 +65,13 @@ def run_a_random_load(model, seed, count):
         cancel_at = rng.integers(1, 12) if rng.random() < 0.25 else None
         plans.append((rng.integers(2 * count), prompt, int(rng.integers(1, 12)), index, cancel_at))
 
+    expected = {index: alone(model, prompt, length, index) for _, prompt, length, index, _ in plans}
+
+    def text(request):
+        (index,) = (index for index, other in live.items() if other is request)
+        return request.job.prompt + [token for token, _ in expected[index]]
+
+    oracle = Oracle(busy, rng, text) if speculates else None
     live, found, now = {}, {plan[3]: [] for plan in plans}, 0
     while now < 2 * count or not all(r.done and not r.choices for r in live.values()):
         scheduler.step_tokens = int(rng.choice([3, 17, 64, 200]))
@@ -81,29 +86,34 @@ def run_a_random_load(model, seed, count):
         assert len(scheduler.cache.pages.holders) <= 6
         now += 1
 
-    for _, prompt, length, index, _ in plans:
+    for _, _, length, index, _ in plans:
         request = live[index]
         assert request.error is None
         assert len(found[index]) == length or request.cancelled
-        assert found[index] == alone(model, prompt, len(found[index]), index)
+        assert found[index] == expected[index][: len(found[index])]
     assert_nothing_is_held(busy)
     reused = sum(r.computed < len(r.tokens) - 1 and not r.cancelled for r in live.values())
-    return scheduler.preemptions, reused
+    guesses = (oracle.accepted, oracle.guessed - oracle.accepted) if oracle else ()
+    return scheduler.preemptions, reused, *guesses
 
 
+@pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("target", DEVICES)
-def test_no_load_changes_a_request(target, seeded):
+def test_no_load_changes_a_request(target, speculates, seeded):
     model = model_on(backend_for(target, 1), seeded(SMALL))
     seeds = range(1 if target == "webgpu" else 8)
-    preemptions, reused = np.sum([run_a_random_load(model, seed, 14) for seed in seeds], axis=0)
-    assert preemptions
-    assert reused
+    counts = [run_a_random_load(model, seed, 14, speculates) for seed in seeds]
+    assert np.sum(counts, axis=0).all()  # Each thing that could go wrong did happen.
 
 
 def test_no_load_changes_a_recurrent_request(seeded):
-    preemptions, reused = run_a_random_load(recurrent_model(seeded(SMALL)), 0, 14)
-    assert preemptions
-    assert reused
+    assert all(run_a_random_load(recurrent_model(seeded(SMALL)), 0, 14, speculates=False))
+
+
+def test_no_load_and_no_guess_changes_a_hybrid(seeded):
+    model = qdiff.load(seeded("lfm2"), threads=1)
+    counts = [run_a_random_load(model, seed, 14, speculates=True) for seed in range(8)]
+    assert np.sum(counts, axis=0).all()
 
 
 def test_a_recurrent_session_goes_back_to_a_snapshot(seeded):

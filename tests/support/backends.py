@@ -18,6 +18,9 @@ ISAS = instruction_sets()
 # QDIFF_TEST_TARGETS narrows the suites, as in "cuda" or "avx2,webgpu". "cpu" is every ISA here.
 _WANTED = os.environ.get("QDIFF_TEST_TARGETS", "cpu,cuda,webgpu").split(",")
 TARGETS = [target for name in _WANTED for target in (ISAS if name == "cpu" else [name])]
+# One instruction set stands for the CPU: they share the pool and the executor.
+DEVICES = [t for t in TARGETS if t in ("cuda", "webgpu")]
+DEVICES += [t for t in TARGETS if t not in DEVICES][-1:]
 
 
 def backend_for(target, threads=2):

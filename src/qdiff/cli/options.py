@@ -102,6 +102,24 @@ def add_machine(parser: ArgumentParser, context: bool = True) -> None:
         )
 
 
+def add_speculation(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "speculation, which changes no bit"
+    ).add_mutually_exclusive_group()
+    group.add_argument(
+        "-md", "--model-draft", metavar="MODEL", help="a smaller model, to guess tokens ahead"
+    )
+    group.add_argument("--no-speculation", action="store_true", help="not even from repeats")
+
+
+def speculation_of(args: Namespace) -> dict[str, Any]:
+    """Arguments of `load`."""
+    draft = None if args.model_draft is None else _open(args.model_draft)
+    if draft:
+        require_outputs(args, [draft])
+    return {"speculate": not args.no_speculation, "draft": draft}
+
+
 def add_prompt(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("prompt")
     source = group.add_mutually_exclusive_group()

@@ -30,6 +30,7 @@ def declare(parser: ArgumentParser) -> None:
         "--no-logits", action="store_true", help="save only a receipt, of a few kilobytes"
     )
     options.add_sampling(parser)
+    options.add_speculation(parser)
     options.add_machine(parser)
 
 
@@ -41,7 +42,8 @@ def main(args: Namespace) -> int:
     tokenizer = Tokenizer(file)
     prompt = options.followed_of(args, file) or options.prompt_of(args, file, tokenizer)
     as_prompt(prompt, file, tokenizer, args.context)  # A bad prompt must not wait for the load.
-    model = load(file, setup, threads=args.threads, context=args.context)
+    speculation = options.speculation_of(args)
+    model = load(file, setup, threads=args.threads, context=args.context, **speculation)
     model.tokenizer = tokenizer
     _introduce(model)
 
@@ -59,6 +61,8 @@ def main(args: Namespace) -> int:
         print(f"\ndigest {run.digest}" if args.digest else "", flush=True)
     if len(run.tokens) == model.context and len(run.generated) < args.max_tokens:
         note(f"The context of {model.context:,} tokens is full. Raise it with -c.")
+    if (speculator := model.scheduler.speculator) and speculator.draft:
+        note(f"{speculator.accepted:,} of {speculator.guessed:,} guessed tokens were right.")
     if args.save:
         run.save(args.save)
         note(f"Saved {args.save} ({size(args.save.stat().st_size)}), digest {run.digest}.")

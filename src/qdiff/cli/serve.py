@@ -51,6 +51,7 @@ def declare(parser: ArgumentParser) -> None:
     add("--pooling", choices=get_args(Pooling), help="for embeddings (default: the file's)")
     options.add_length(parser, None, "as the API has it")
     options.add_sampling(parser)
+    options.add_speculation(parser)
     options.add_machine(parser)
 
     # llama-server's: for what is always on here, and for what the setup says.
@@ -118,7 +119,12 @@ def _load(args: Namespace, settings: "Settings") -> "Service":
 
     setup, file = Setup.parse(args.setup), options.model_of(args)
     model = load(
-        file, setup, threads=args.threads, context=args.context, cache_tokens=args.cache_tokens
+        file,
+        setup,
+        threads=args.threads,
+        context=args.context,
+        cache_tokens=args.cache_tokens,
+        **options.speculation_of(args),
     )
     model.context = min(model.context, args.cache_tokens or model.context)
     if args.parallel:

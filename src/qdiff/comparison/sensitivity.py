@@ -92,7 +92,7 @@ def check(
     def opened(
         setup: Setup = setup, threads: int | None = threads, isa: str | None = None
     ) -> Model:
-        loaded = load(file, setup, threads=threads, context=context, isa=isa)
+        loaded = load(file, setup, threads=threads, context=context, isa=isa, speculate=False)
         loaded.tokenizer = tokenizer
         return loaded
 

@@ -83,7 +83,9 @@ class SetupRunner:
             model = held.under(setup)
         else:
             self.unload()
-            model = load(self.file, setup, threads=self.threads, context=self.context)
+            model = load(
+                self.file, setup, threads=self.threads, context=self.context, speculate=False
+            )
             model.tokenizer = self.tokenizer
         self._loaded[_residence(setup)] = model
         return model

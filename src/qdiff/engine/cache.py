@@ -30,6 +30,11 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)  # Those whose keys and values it holds.
     keys: list[bytes] = field(default_factory=list)  # A hash of all tokens up to each page's end.
     state_at: int | None = None  # The position that its recurrent state is for, if any.
+    saved: int = NO_STATE  # A copy of that state from before a trial.
+
+    @property
+    def room(self) -> int:
+        return len(self.cache.pages) * PAGE
 
 
 class KvCache:
@@ -102,6 +107,39 @@ class KvCache:
             for index in range(known // PAGE, end // PAGE):
                 pages[index] = self.pages.publish(pages[index], sequence.keys[index])
 
+    def start_trial(self, sequence: Sequence, count: int) -> bool:
+        """Make room for `count` more tokens that may be taken back. Nothing makes way for them."""
+        cache = sequence.cache
+        missing = pages_for(len(sequence.tokens) + count) - len(cache.pages)
+        if (pages := self.pages.take(missing) if missing > 0 else []) is None:
+            return False
+        if self.is_recurrent:
+            if (spare := self.states.take(1)) is None:
+                self.pages.release(pages)
+                return False
+            self.pool.states.copy(cache.state, spare[0])
+            sequence.saved = spare[0]
+        cache.pages += pages
+        return True
+
+    def end_trial(
+        self, sequence: Sequence, tokens: list[int], start: int, end: int, is_whole: bool
+    ) -> None:
+        """Of what was fed from `start`, `tokens` up to `end` stand: all of it, if `is_whole`.
+
+        Otherwise a recurrent state goes back to `start`, and the next step feeds them again.
+        """
+        cache, goes_back = sequence.cache, self.is_recurrent and not is_whole
+        if not (goes_back and sequence.shares):  # A page that others read is never written again.
+            self.commit(sequence, tokens, end)
+        if goes_back:
+            cache.state, sequence.saved, sequence.state_at = sequence.saved, cache.state, start
+        if self.is_recurrent:
+            self.states.release([sequence.saved])
+            sequence.saved = NO_STATE
+        self.pages.release(cache.pages[pages_for(end) :])
+        del cache.pages[pages_for(end) :]
+
     def snapshot(self, sequence: Sequence) -> None:
         """Keep the recurrent state, which is that of a page's end, if there is room."""
         assert sequence.state_at
@@ -116,7 +154,7 @@ class KvCache:
     def cut(self, sequence: Sequence, length: int) -> int:
         """Forget all but `length` tokens, or fewer where a recurrent state cannot go back there."""
         cache = sequence.cache
-        if self.is_recurrent and sequence.state_at != length:
+        if self.is_recurrent and (sequence.state_at is None or sequence.state_at > length):
             length = self._last_snapshot(sequence.keys[: length // PAGE])
             sequence.state_at = None
         self.pages.release(cache.pages[pages_for(length) :])

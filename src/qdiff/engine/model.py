@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, overload
 
@@ -11,6 +12,7 @@ from qdiff.arrays import Floats
 from qdiff.backends import open_backend
 from qdiff.engine.cache import KvCache
 from qdiff.engine.choosing import Chooser
+from qdiff.engine.draft import Draft, require_same_vocabulary
 from qdiff.engine.generation import Generation, Step, collect, steps_of
 from qdiff.engine.lock import FairLock
 from qdiff.engine.requests import Job, Request
@@ -18,6 +20,7 @@ from qdiff.engine.runner import Runner
 from qdiff.engine.scheduler import Scheduler
 from qdiff.engine.scoring import score_steps
 from qdiff.engine.session import Session, call, checked_ids, feed_together
+from qdiff.engine.speculation import Speculator
 from qdiff.errors import QdiffError, require_count
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
@@ -39,20 +42,38 @@ def load(
     context: int | None = None,
     isa: str | None = None,
     cache_tokens: int | None = None,
+    speculate: bool = True,
+    draft: str | os.PathLike[str] | ModelFile | None = None,
 ) -> "Model":
     """Open a GGUF under a setup such as `exact@cuda` or `candle-cpu+deq`.
 
     `threads` defaults to the physical cores, `context` to the one the model was trained with,
     and `isa` to `QDIFF_ISA` or else the best instruction set of this CPU. `cache_tokens` bounds the
     KV cache of all sequences together, which otherwise grows while there is memory.
+
+    Under `exact`, generation guesses ahead where that is faster, which changes no bit: from the
+    text's own repeats, and by a smaller `draft` model if one is given.
     """
     setup = Setup.parse(setup)
     if context is not None:
         require_count("the context", context, 1)
     if cache_tokens is not None:
         require_count("cache_tokens", cache_tokens, 1)
-    file = open_model(model)
-    return Model(Runner(file, setup, open_backend(setup, threads, isa)), context, cache_tokens)
+    if draft is not None and not speculate:
+        raise QdiffError("a draft model is for speculation, which is off. Leave one of them out.")
+    if draft is not None and not setup.is_exact:
+        raise QdiffError(
+            f"a draft model would change the results of {setup}. Leave it out, or run exact."
+        )
+    file, small = open_model(model), None if draft is None else open_model(draft)
+    if small:
+        require_same_vocabulary(small, file)
+    runner = Runner(file, setup, open_backend(setup, threads, isa))
+    loaded = Model(runner, context, cache_tokens)
+    if speculate and setup.is_exact:
+        drafter = small and Draft(Runner(small, setup, runner.backend), runner, cache_tokens)
+        loaded.scheduler.speculator = Speculator(loaded.scheduler.cache.is_recurrent, drafter)
+    return loaded
 
 
 class Model:
@@ -211,7 +232,9 @@ class Model:
         ignore_eos: bool = False,
     ) -> Iterator[Step]:
         """As `generate`, a token at a time. Closing or dropping the stream cancels it."""
-        return self._stream(self._job(ids, max_tokens, sampling, ignore_eos, session), session)
+        job = self._job(ids, max_tokens, sampling, ignore_eos, session)
+        # A session must never hold tokens that its stream has not yet given.
+        return self._stream(replace(job, speculates=session is None), session)
 
     def _stream(self, job: Job, session: Session | None) -> Iterator[Step]:
         (request,) = requests = self._submit(job, session, 1)
@@ -250,6 +273,7 @@ class Model:
             sampling if chooser.only_draws else None,
             keeps_logits,
             hashed,
+            guessing=sampling,
         )
 
     def _submit(self, job: Job, session: Session | None, ahead: int) -> list[Request]:

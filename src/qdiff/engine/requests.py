@@ -21,6 +21,8 @@ class Job:
     sampling: Sampling | None = None
     keeps_logits: bool = True  # Without it they may never leave the GPU.
     hashed: bool = False
+    speculates: bool = True  # Whether a step may give it more than one token.
+    guessing: Sampling = field(default_factory=Sampling)  # How a draft model draws for it.
 
 
 @dataclass(frozen=True, eq=False)

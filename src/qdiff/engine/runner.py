@@ -23,7 +23,7 @@ from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
 from qdiff.families.forward import ForwardPass, angle_inputs, embedding_inputs
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import Graph
+from qdiff.graph import ExpertMatMul, Graph, MatMul
 from qdiff.graph.builder import matmul_plan
 from qdiff.host import default_floats
 from qdiff.numerics import exact
@@ -85,6 +85,16 @@ class Runner:
     def new_cache(self, capacity: int) -> Cache:
         """For one sequence that runs outside any model's pool."""
         return new_cache(self.backend, self.graph(), capacity)
+
+    def step_bytes(self) -> int:
+        """Of the weights that one token's step reads."""
+        nodes = self.graph().nodes
+        dense = sum(node.op.weights.bytes for node in nodes if isinstance(node.op, MatMul))
+        return dense + sum(
+            op.product.weights.bytes // op.experts * (node.width // op.rows)
+            for node in nodes
+            if isinstance(op := node.op, ExpertMatMul)
+        )
 
     def inputs(self, feeds: Sequence[Feed], packed: bool = False) -> dict[str, Any]:
         """The graph's inputs for one step. They are made here so that no back end has to."""

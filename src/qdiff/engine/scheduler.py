@@ -3,8 +3,10 @@
 It has no thread of its own. Whoever waits for a token runs the next step, for everyone.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 from qdiff.arrays import Floats
 from qdiff.backends.drawing import NO_TOKEN
@@ -12,6 +14,7 @@ from qdiff.engine.cache import KvCache
 from qdiff.engine.lock import FairLock
 from qdiff.engine.requests import Choice, Job, Request
 from qdiff.engine.runner import Feed, Runner
+from qdiff.engine.speculation import MOST_SEQUENCES, Speculator
 from qdiff.errors import QdiffError
 from qdiff.graph import PAGE
 from qdiff.host import default_floats
@@ -19,9 +22,7 @@ from qdiff.numerics.exact import NOT_FINITE
 from qdiff.numerics.sampling import Draw
 
 UNBOUNDED = 1 << 62
-Row = tuple[
-    int, Floats | None, bytes | None
-]  # The token that was drawn, its logits and their hash.
+Row = tuple[int, Floats | None, bytes | None]  # A drawn token, its logits and their hash.
 
 
 class Scheduler:
@@ -36,6 +37,7 @@ class Scheduler:
         self._is_exact = runner.setup.is_exact
         self.step_tokens = runner.backend.step_tokens if self._is_exact else UNBOUNDED
         self.slots = self.step_tokens // 2  # The most requests in a step.
+        self.speculator: Speculator | None = None  # Only under `exact`.
         self.requests: list[Request] = []
         self.steps = self.preemptions = 0
         self._arrivals: deque[list[Request]] = deque()
@@ -90,7 +92,10 @@ class Scheduler:
         self.steps += 1
         if feeds := self._fill(ready[: min(self.slots, self.step_tokens)]):
             with default_floats():
-                self._run(feeds)
+                if self.speculator and len(feeds) <= MOST_SEQUENCES:
+                    self._speculate(feeds, self.speculator)
+                else:
+                    self._run(feeds)
         else:  # The oldest found no room, with all the others out of its way.
             self._end(ready[0], self.cache.too_long(ready[0].sequence, len(ready[0].tokens)))
         return True
@@ -148,63 +153,119 @@ class Scheduler:
                 return True
         return False
 
+    def _speculate(self, feeds: dict[Request, Feed], speculator: Speculator) -> None:
+        """Run a step, with the guesses that should pay if it only decodes, and time it."""
+        began = time.perf_counter()
+        if not all(len(feed.ids) == feed.wanted for feed in feeds.values()):
+            self._run(feeds)
+            tokens = sum(len(feed.ids) for feed in feeds.values())
+            return speculator.note_prefill(tokens, time.perf_counter() - began)
+        guesses = speculator.guesses(list(feeds), self.step_tokens)
+        guessed, rows, accepted = time.perf_counter(), len(feeds), speculator.accepted
+        for request, ids in guesses.items():
+            feed = feeds[request]
+            count = feed.start + 1 + len(ids) - len(request.sequence.tokens)
+            if self.cache.start_trial(request.sequence, count):
+                feeds[request] = Feed(feed.cache, feed.start, [*feed.ids, *ids], 1 + len(ids))
+                rows += len(ids)
+        self._run(feeds)
+        tokens = len(feeds) + speculator.accepted - accepted
+        speculator.note_step(
+            len(feeds), rows, tokens, guessed - began, time.perf_counter() - guessed
+        )
+
     def _run(self, feeds: dict[Request, Feed]) -> None:
         try:
-            rows = self._draw(feeds)
-        except Exception as error:
-            # A step fails as a whole. Run alone, each request shows whether it was the cause.
+            rows = iter(self._draw(feeds))
+        except BaseException as error:
             for request, feed in feeds.items():
-                if len(feeds) == 1:
+                if feed.wanted > 1:
+                    start = feed.start
+                    self.cache.end_trial(request.sequence, request.tokens, start, start, False)
+            if not isinstance(error, Exception):
+                raise
+            # A step fails as a whole. Run alone, and with no guesses, each request shows whether
+            # it was the cause.
+            for request, feed in feeds.items():
+                if len(feeds) == 1 and feed.wanted < 2:
                     self._end(request, error)
                 elif again := self._feed(request, len(feed.ids), feeds):
                     self._run({request: again})
             return
         for request, feed in feeds.items():
+            if feed.wanted > 1:
+                self._check(request, feed, list(islice(rows, feed.wanted)))
+                continue
             end = feed.start + len(feed.ids)
             self.cache.commit(request.sequence, request.tokens, end)
             request.computed, request.turn = request.computed + len(feed.ids), self.steps
             if end == self._snapshot_at(request):
                 self.cache.snapshot(request.sequence)
-            if feed.wanted:
-                self._choose(request, *rows[request])
+            if feed.wanted and self._choose(request, *next(rows)):
+                self._end(request, request.error)
 
-    def _draw(self, feeds: dict[Request, Feed]) -> dict[Request, Row]:
-        wanting = [request for request, feed in feeds.items() if feed.wanted]
-        draws = [r.job.sampling.draw(len(r.tokens)) if r.job.sampling else Draw() for r in wanting]
-        hashed, rows = any(request.job.hashed for request in wanting), dict[Request, Row]()
+    def _check(self, request: Request, feed: Feed, rows: list[Row]) -> None:
+        """A guess that is the token chosen has the next row ready. The first wrong one ends it."""
+        right = 0
+        while not (is_over := self._choose(request, *rows[right])) and right + 1 < len(rows):
+            if request.tokens[-1] != feed.ids[right + 1]:
+                break
+            right += 1
+        end, is_whole = feed.start + 1 + right, right + 1 == len(rows)
+        self.cache.end_trial(request.sequence, request.tokens, feed.start, end, is_whole)
+        request.computed, request.turn = request.computed + 1 + right, self.steps
+        assert self.speculator
+        self.speculator.judge(request, len(rows) - 1, right)
+        if is_over:
+            self._end(request, request.error)
+
+    def _draw(self, feeds: dict[Request, Feed]) -> list[Row]:
+        jobs, draws = list[Job](), list[Draw]()
+        for request, feed in feeds.items():
+            job = request.job
+            for ahead in range(feed.wanted):
+                jobs.append(job)
+                draws.append(
+                    job.sampling.draw(len(request.tokens) + ahead) if job.sampling else Draw()
+                )
+        hashed, rows = any(job.hashed for job in jobs), list[Row]()
         for drawn in self.runner.draw(list(feeds.values()), draws, hashed):
             for index, token in enumerate(drawn.tokens):
-                request = wanting[len(rows)]
-                fetches = request.job.keeps_logits or not request.job.sampling or token == NO_TOKEN
+                job = jobs[len(rows)]
+                fetches = job.keeps_logits or not job.sampling or token == NO_TOKEN
                 logits = drawn.logits(index) if fetches else None
-                rows[request] = token, logits, drawn.hashes[index] if drawn.hashes else None
+                rows.append((token, logits, drawn.hashes[index] if drawn.hashes else None))
         return rows
 
     def _choose(
         self, request: Request, token: int, logits: Floats | None, hash: bytes | None
-    ) -> None:
+    ) -> bool:
+        """Give it its next token, or an error. Returns whether it is over."""
         job = request.job
         if token == NO_TOKEN and self._is_exact:
-            return self._end(request, QdiffError(NOT_FINITE))
+            request.error = QdiffError(NOT_FINITE)
+            return True
         if logits is not None and (token == NO_TOKEN or not job.sampling):
             try:
                 token = job.choose(logits, request.tokens)
             except Exception as error:
-                return self._end(request, error)
+                request.error = error
+                return True
         request.tokens.append(token)
         stops = token in job.stop_ids
         is_last = stops or len(request.tokens) == len(job.prompt) + job.max_tokens
         request.choices.append(
             Choice(token, logits if job.keeps_logits else None, hash, stops, is_last)
         )
-        if is_last:
-            self._end(request)
-        elif request.notify:
+        if request.notify and not is_last:
             request.notify()
+        return is_last
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
         if not request.job.sequence:
             self.cache.cut(request.sequence, 0)
+        if self.speculator:
+            self.speculator.forget(request)
         request.error, request.done = error, True
         if request.notify:
             request.notify()

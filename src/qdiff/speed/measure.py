@@ -15,7 +15,6 @@ from qdiff.backends.cpu.options import choose_threads
 from qdiff.engine.model import Model, load
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import ExpertMatMul, MatMul
 from qdiff.numerics.setup import Setup
 from qdiff.sources import open_model
 from qdiff.speed.llama_bench import LlamaBench, Workload
@@ -107,7 +106,7 @@ def bench(
             for (timer, phase), rates in ours.items()
         ),
         tuple(race.best(phase) for race in races for phase in phases),
-        {str(timer.model.setup): timer.step_bytes() for timer in timers},
+        {str(timer.model.setup): timer.model.runner.step_bytes() for timer in timers},
         backend.machine.read_rate(BANDWIDTH_BYTES) if isinstance(backend, CpuBackend) else None,
     )
 
@@ -170,12 +169,3 @@ class _Timer:
         for ids in calls:
             self.session.feed(ids, last=1)
         return time.perf_counter() - start
-
-    def step_bytes(self) -> int:
-        nodes = self.model.runner.graph().nodes
-        dense = sum(node.op.weights.bytes for node in nodes if isinstance(node.op, MatMul))
-        return dense + sum(
-            op.product.weights.bytes // op.experts * (node.width // op.rows)
-            for node in nodes
-            if isinstance(op := node.op, ExpertMatMul)
-        )

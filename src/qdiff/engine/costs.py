@@ -1,0 +1,36 @@
+"""What steps have lately taken on this machine, by their rows. No token ever depends on it."""
+
+from collections import deque
+
+SAMPLES = 4  # The least of these counts: noise only adds, and so does a GPU's planning.
+PERIOD = 128  # Steps. A size that goes unused for so long is forgotten, and may be tried again.
+ROW_SHARE = 0.15  # What a further row is taken to add to a step of one, before that is measured.
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.measured: dict[int, float] = {}  # Seconds, once there are two samples.
+        self._samples: dict[int, deque[float]] = {}
+        self._used: set[int] = set()
+        self._steps = 0
+
+    def note(self, rows: int, seconds: float) -> None:
+        if samples := self._samples.get(rows):
+            samples.append(seconds)
+            self.measured[rows] = min(samples)
+        else:
+            self._samples[rows] = deque([seconds], SAMPLES)
+        self._used.add(rows)
+        self._steps += 1
+        if not self._steps % PERIOD:
+            for old in self._samples.keys() - self._used:
+                del self._samples[old]
+                self.measured.pop(old, None)
+            self._used.clear()
+
+    def of(self, rows: int) -> float:
+        """Seconds, scaled from the nearest size that was measured. There must be one."""
+        if rows in self.measured:
+            return self.measured[rows]
+        near = min(self.measured, key=lambda size: max(size / rows, rows / size))
+        return self.measured[near] * (1 + ROW_SHARE * (rows - 1)) / (1 + ROW_SHARE * (near - 1))

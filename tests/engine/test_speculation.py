@@ -1,0 +1,209 @@
+"""Guesses change no bit, and are made only where they pay. The clock here is not the real one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.backends import DEVICES, backend_for, model_on
+from support.command_line import qdiff as command
+from support.guessing import Clock, Oracle
+from support.serving import serving
+
+import qdiff
+from qdiff import QdiffError, Sampling
+from qdiff.engine.draft import Draft
+from qdiff.engine.repeats import Repeats
+from qdiff.engine.runner import Runner
+from qdiff.engine.speculation import MOST_SEQUENCES, Speculator
+from qdiff.files.tensor import Tensor
+from qdiff.making.seeded import SHAPES
+from qdiff.sources import open_model
+
+IDS = [(7 * i * i + 3 * i + 11) % 500 for i in range(55)]  # Generation crosses a page's end.
+SMALL = replace(SHAPES["llama"], layers=1)
+HOW = {"ignore_eos": True, "digest": True}
+WARM = Sampling(1.0, top_p=0.9, seed=3)
+ONE_TOKEN = Sampling(logit_bias={9: 100})  # Its text repeats, on any weights.
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def plain(seeded):
+    return qdiff.load(seeded(SMALL), threads=1, speculate=False)
+
+
+def priced(clock, path, row=0.05, draft=None, draft_step=0.1):
+    model = qdiff.load(path, threads=1, draft=draft)
+    clock.charge(model.runner, 1, row)
+    if draft:
+        model.scheduler.speculator.draft.share = draft_step
+        clock.charge(model.scheduler.speculator.draft.runner, draft_step, draft_step * row)
+    return model
+
+
+def knowing(model, rng, *generations, wrong=0.2):
+    texts = {tuple(g.prompt_tokens): g.prompt_tokens + g.generated for g in generations}
+    return Oracle(model, rng, lambda request: texts[tuple(request.job.prompt)], wrong)
+
+
+@pytest.mark.parametrize("shape", ["gemma3", "granitehybrid", "qwen35"])
+@pytest.mark.parametrize("target", DEVICES)
+def test_right_and_wrong_guesses_leave_the_digest(target, shape, seeded, rng):
+    model = model_on(backend_for(target, 1), seeded(shape))
+    prompts, samplings = [IDS, IDS[:3]], [WARM, Sampling()]
+    expected = model.generate_batch(prompts, 20, sampling=samplings, **HOW)
+    oracle = knowing(model, rng, *expected)
+    assert model.generate_batch(prompts, 20, sampling=samplings, **HOW) == expected
+    assert 0 < oracle.accepted < oracle.guessed
+
+
+@pytest.mark.parametrize("shape", [SMALL, "lfm2"])
+@pytest.mark.parametrize("target", DEVICES)
+def test_a_model_that_drafts_for_itself_is_always_right(target, shape, seeded, clock):
+    model = model_on(backend_for(target, 1), seeded(shape))
+    prompts, samplings = [IDS, IDS[:3]], [WARM, Sampling(2.0)]
+    expected = model.generate_batch(prompts, 24, sampling=samplings, **HOW)
+    draft = Draft(Runner(model.file, model.setup, model.runner.backend), model.runner, None)
+    speculator = model.scheduler.speculator = Speculator(model.scheduler.cache.is_recurrent, draft)
+    draft.share = 0.05
+    clock.charge(model.runner, 1, 0.05)
+    clock.charge(draft.runner, 0.05, 0)
+    assert model.generate_batch(prompts, 24, sampling=samplings, **HOW) == expected
+    assert speculator.accepted == speculator.guessed > 20
+    assert (draft.cache.pages.held, draft.cache.states.held) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(1.0, repeat_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.3),
+        Sampling(1.0, grammar="start: /([a-f]{2} ){40}/"),
+    ],
+)
+def test_each_guess_meets_the_penalties_and_the_grammar_of_its_place(plain, sampling, rng):
+    expected, model = plain.generate(IDS, 30, sampling=sampling, **HOW), plain.under("exact")
+    oracle = knowing(model, rng, expected)
+    assert model.generate(IDS, 30, sampling=sampling, **HOW) == expected
+    assert 0 < oracle.accepted < oracle.guessed
+
+
+@pytest.mark.parametrize("shape", [SMALL, "lfm2"])
+def test_a_session_ends_where_its_text_stops(shape, seeded, rng):
+    file = open_model(seeded(shape))
+    whole = qdiff.load(file, speculate=False).generate(IDS, 24, sampling=WARM, **HOW)
+    for stop in whole.generated[10:16]:
+        metadata = {**file.metadata, "tokenizer.ggml.eos_token_id": stop}
+        model = qdiff.load(replace(file, metadata=metadata), threads=1)
+        knowing(model, rng, whole, wrong=0)
+        generated = model.generate(IDS, 24, sampling=WARM, session=(session := model.session()))
+        assert generated.generated == whole.generated[: whole.generated.index(stop) + 1]
+        held = IDS + generated.generated[:-1]
+        assert (session.tokens, session.keep_prefix(held)) == (held, len(held))
+        np.testing.assert_array_equal(session.feed([5]), model.logits([*held, 5], last=1))
+
+
+def test_a_stream_leaves_in_its_session_only_what_it_has_given(seeded, clock):
+    model = priced(clock, seeded(SMALL))
+    stream = model.stream(IDS, 40, sampling=ONE_TOKEN, session=(session := model.session()))
+    assert [len(session) for _ in stream] == list(range(len(IDS), len(IDS) + 40))
+
+
+@pytest.mark.parametrize("shape", [SMALL, "lfm2"])
+def test_a_guess_that_is_not_finite_fails_nothing(shape, seeded, rng):
+    file = open_model(seeded(shape))
+    table = file.tensors["token_embd.weight"]
+    values = table.floats().copy()
+    values[516] = np.inf
+    changed = {table.name: Tensor.from_floats(table.name, values), "output.weight": table}
+    model = qdiff.load(replace(file, tensors={**file.tensors, **changed}), speculate=False)
+    expected = model.generate(IDS, 12, **HOW)
+    Oracle(model, rng, lambda request: [516] * (len(IDS) + 12), wrong=0)
+    assert model.generate(IDS, 12, **HOW) == expected
+    assert model.scheduler.cache.states.held == 0
+
+
+def test_repeats_are_guessed_from_the_longest_match():
+    repeats, tokens = Repeats(), [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8]
+    assert repeats.follow(tokens) == 0
+    short = repeats.follow(tokens := [*tokens, 3, 4])
+    assert repeats.guesses(tokens, 6) == [7, 8, 3, 4, 7, 8]
+    assert repeats.follow(tokens := [*tokens, 1, 2, 3, 4]) > short
+    assert repeats.guesses(tokens, 3) == [5, 6, 9]
+
+
+def test_a_text_that_repeats_takes_few_steps(plain, seeded, clock):
+    model = priced(clock, seeded(SMALL))
+    expected = plain.generate(IDS, 100, sampling=ONE_TOKEN, **HOW)
+    assert model.generate(IDS, 100, sampling=ONE_TOKEN, **HOW) == expected
+    assert model.scheduler.steps < 20
+
+
+def test_it_backs_off_where_rows_are_dear(seeded, clock):
+    model = priced(clock, seeded(SMALL), row=1.2)
+    model.generate(IDS[:1], 400, sampling=ONE_TOKEN)
+    assert model.scheduler.speculator.guessed
+    assert clock.now < 400 * 1.05
+
+
+def test_it_backs_off_where_repeats_mislead(seeded, clock):
+    model = priced(clock, seeded(SMALL), row=0.3)
+    four_tokens = Sampling(50.0, logit_bias=dict.fromkeys(range(9, 13), 10**4))
+    model.generate(IDS[:1], 400, sampling=four_tokens)
+    assert model.scheduler.speculator.guessed
+    assert clock.now < 400 * 1.05
+
+
+def test_a_large_batch_is_left_alone(seeded, clock):
+    model = priced(clock, seeded(SMALL), row=0)
+    model.generate_batch([IDS[:2]] * (MOST_SEQUENCES + 1), 20, sampling=ONE_TOKEN)
+    assert not model.scheduler.speculator.guessed
+
+
+def test_a_draft_that_is_always_wrong_costs_little(plain, seeded, clock):
+    other = seeded(replace(SMALL, layers=2, width=512, vocabulary=500))
+    model = priced(clock, seeded(SMALL), row=0.1, draft=other, draft_step=0.2)
+    for seed in range(4):
+        expected = plain.generate([510 + seed], 100, sampling=Sampling(9.0, top_k=9), **HOW)
+        assert model.generate([510 + seed], 100, sampling=Sampling(9.0, top_k=9), **HOW) == expected
+    assert model.scheduler.speculator.guessed
+    assert clock.now < 400 * 1.05
+
+
+def test_the_server_gives_the_same_log_probabilities_and_receipt(plain, seeded, clock):
+    path = seeded(SMALL)
+    model = priced(clock, path, draft=path)
+    body = {"prompt": IDS, "max_tokens": 30, "temperature": 0.7, "seed": 1, "logprobs": 2}
+    answers = []
+    for served in plain, model:
+        with serving(served) as client:
+            answer = client.post("/v1/completions", **body, receipt=True, frequency_penalty=0.1)
+        answers.append((answer["choices"], answer["usage"], answer["qdiff"]))
+    assert answers[0] == answers[1]
+    assert model.scheduler.speculator.accepted
+
+
+def test_the_command_takes_a_draft_and_its_receipt_verifies(seeded, tmp_path):
+    path, receipt = seeded(SMALL), tmp_path / "receipt.safetensors"
+    run = "run", "-m", path, "--tokens", "1,2,3", "-n", 20, "-t", 1, "--json"
+    drafted = command(*run, "-md", path, "--save", receipt, "--no-logits")
+    assert "guessed tokens were right" in drafted.err
+    assert drafted.json["digest"] == command(*run, "--no-speculation").json["digest"]
+    assert qdiff.verify(receipt, path).verified
+
+
+def test_a_draft_that_cannot_serve_is_refused(seeded):
+    file = open_model(seeded(SMALL))
+    tokens = list(file.strings("tokenizer.ggml.tokens"))[::-1]
+    foreign = replace(file, metadata={**file.metadata, "tokenizer.ggml.tokens": tokens})
+    for arguments, message in [
+        ({"draft": foreign}, "another vocabulary"),
+        ({"draft": file, "setup": "f32"}, "would change the results"),
+        ({"draft": file, "speculate": False}, "which is off"),
+    ]:
+        with pytest.raises(QdiffError, match=message):
+            qdiff.load(file, **arguments)
+    assert qdiff.load(file, "candle-cpu").scheduler.speculator is None
