@@ -37,4 +37,5 @@ def probe_operations(setup: Setup, backend: Backend, graph: Graph) -> None:
     if setup.is_exact and setup.device != "cpu":
         from qdiff.backends.probe import require_exact
 
-        require_exact(backend, dict.fromkeys(type(node.op) for node in graph.nodes))
+        gpu = getattr(backend, "gpu", backend)  # Of a split.
+        require_exact(gpu, dict.fromkeys(type(node.op) for node in graph.nodes))

@@ -18,10 +18,12 @@ from typing import Any
 from qdiff.cli import STATUS
 from qdiff.cli.output import note, progress_bars
 from qdiff.cli.overwriting import require_outputs
+from qdiff.engine import offload
 from qdiff.engine.session import checked_ids
 from qdiff.errors import QdiffError
 from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
+from qdiff.numerics.setup import Setup
 from qdiff.runs.reading import load_tokens
 from qdiff.runs.requests import read_saved_request
 from qdiff.runs.run import Run
@@ -100,6 +102,31 @@ def add_machine(parser: ArgumentParser, context: bool = True) -> None:
             metavar="N",
             help="the most tokens in a sequence (default: the model's own limit)",
         )
+
+
+def add_split(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("a model larger than the GPU")
+    group.add_argument(
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        type=_layers,
+        metavar="N",
+        help="the layers on the GPU, the output among them (default: all)",
+    )
+    group.add_argument("-cmoe", "--cpu-moe", action="store_true", help="keep experts on the CPU")
+
+
+def _layers(text: str) -> int | None:
+    if text not in ("all", "-1") and not re.fullmatch("[0-9]{1,18}", text):
+        raise ArgumentTypeError(f"{text!r} is not a number of layers, or all")
+    return int(text) if text.isdigit() else None
+
+
+def split_of(args: Namespace) -> dict[str, Any]:
+    """Arguments of `load`. A mistake in them must not wait for a download."""
+    offload.split_of(Setup.parse(args.setup), args.gpu_layers, args.cpu_moe)
+    return {"gpu_layers": args.gpu_layers, "cpu_moe": args.cpu_moe}
 
 
 def add_speculation(parser: ArgumentParser) -> None:

@@ -31,6 +31,7 @@ def declare(parser: ArgumentParser) -> None:
     )
     options.add_sampling(parser)
     options.add_speculation(parser)
+    options.add_split(parser)
     options.add_machine(parser)
 
 
@@ -38,12 +39,12 @@ def main(args: Namespace) -> int:
     setup, sampling = Setup.parse(args.setup), options.sampling_of(args)
     if args.no_logits and not args.save:
         raise QdiffError("--no-logits is about what --save writes. Add --save RUNFILE.")
-    file = options.model_of(args)
+    split, file = options.split_of(args), options.model_of(args)
     tokenizer = Tokenizer(file)
     prompt = options.followed_of(args, file) or options.prompt_of(args, file, tokenizer)
     as_prompt(prompt, file, tokenizer, args.context)  # A bad prompt must not wait for the load.
     speculation = options.speculation_of(args)
-    model = load(file, setup, threads=args.threads, context=args.context, **speculation)
+    model = load(file, setup, threads=args.threads, context=args.context, **speculation, **split)
     model.tokenizer = tokenizer
     _introduce(model)
 

@@ -52,11 +52,11 @@ def declare(parser: ArgumentParser) -> None:
     options.add_length(parser, None, "as the API has it")
     options.add_sampling(parser)
     options.add_speculation(parser)
+    options.add_split(parser)
     options.add_machine(parser)
 
-    # llama-server's: for what is always on here, and for what the setup says.
+    # llama-server's: for what is always on here.
     parser.add_argument("--jinja", "--metrics", "--embeddings", action="store_true", help=SUPPRESS)
-    parser.add_argument("-ngl", "--n-gpu-layers", dest="layers", help=SUPPRESS)
 
 
 def main(args: Namespace) -> int:
@@ -88,8 +88,6 @@ def main(args: Namespace) -> int:
 def _settings(args: Namespace) -> "Settings":
     from qdiff.server.service import Settings
 
-    if args.layers is not None:
-        raise QdiffError("there is no -ngl. Name the device instead: qdiff serve exact@cuda.")
     if args.cache_tokens and args.cache_tokens < (args.context or 0):
         raise QdiffError("--cache-tokens is less than the context. Raise it, or lower -c.")
     given = os.environ.get("QDIFF_API_KEY") if args.api_key is None else args.api_key
@@ -117,7 +115,7 @@ def _settings(args: Namespace) -> "Settings":
 def _load(args: Namespace, settings: "Settings") -> "Service":
     from qdiff.server.service import Service
 
-    setup, file = Setup.parse(args.setup), options.model_of(args)
+    setup, split, file = Setup.parse(args.setup), options.split_of(args), options.model_of(args)
     model = load(
         file,
         setup,
@@ -125,6 +123,7 @@ def _load(args: Namespace, settings: "Settings") -> "Service":
         context=args.context,
         cache_tokens=args.cache_tokens,
         **options.speculation_of(args),
+        **split,
     )
     model.context = min(model.context, args.cache_tokens or model.context)
     if args.parallel:

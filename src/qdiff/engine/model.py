@@ -15,6 +15,7 @@ from qdiff.engine.choosing import Chooser
 from qdiff.engine.draft import Draft, require_same_vocabulary
 from qdiff.engine.generation import Generation, Step, collect, steps_of
 from qdiff.engine.lock import FairLock
+from qdiff.engine.offload import load_weights, open_split, split_of
 from qdiff.engine.requests import Job, Request
 from qdiff.engine.runner import Runner
 from qdiff.engine.scheduler import Scheduler
@@ -44,6 +45,8 @@ def load(
     cache_tokens: int | None = None,
     speculate: bool = True,
     draft: str | os.PathLike[str] | ModelFile | None = None,
+    gpu_layers: int | None = None,
+    cpu_moe: bool = False,
 ) -> "Model":
     """Open a GGUF under a setup such as `exact@cuda` or `candle-cpu+deq`.
 
@@ -53,8 +56,11 @@ def load(
 
     Under `exact`, generation guesses ahead where that is faster, which changes no bit: from the
     text's own repeats, and by a smaller `draft` model if one is given.
+
+    On a GPU, `gpu_layers` and `cpu_moe` are llama.cpp's -ngl and --cpu-moe. The CPU runs the rest.
     """
     setup = Setup.parse(setup)
+    split = split_of(setup, gpu_layers, cpu_moe)
     if context is not None:
         require_count("the context", context, 1)
     if cache_tokens is not None:
@@ -68,10 +74,12 @@ def load(
     file, small = open_model(model), None if draft is None else open_model(draft)
     if small:
         require_same_vocabulary(small, file)
-    runner = Runner(file, setup, open_backend(setup, threads, isa))
+    backend = open_split(setup, split, file, threads, isa)
+    runner, *drafts = runners = [Runner(x, setup, backend) for x in (file, small) if x]
+    load_weights(runners, split, cache_tokens or context)
     loaded = Model(runner, context, cache_tokens)
     if speculate and setup.is_exact:
-        drafter = small and Draft(Runner(small, setup, runner.backend), runner, cache_tokens)
+        drafter = Draft(drafts[0], runner, cache_tokens) if drafts else None
         loaded.scheduler.speculator = Speculator(loaded.scheduler.cache.is_recurrent, drafter)
     return loaded
 

@@ -3,10 +3,11 @@
 import operator
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
-from qdiff.arrays import Floats
+from qdiff.arrays import Floats, shared_length
 from qdiff.engine.requests import Request
 from qdiff.engine.runner import Feed
 from qdiff.engine.scheduler import Scheduler
@@ -70,11 +71,7 @@ class Session:
         That is less where a recurrent state has to go back to a snapshot.
         """
         self._claim()
-        shared = 0
-        for held, given in zip(self._sequence.tokens, ids, strict=False):
-            if held != given:
-                break
-            shared += 1
+        shared = shared_length(self._sequence.tokens, list(islice(ids, len(self))))
         with self._scheduler.lock:
             return self._scheduler.cache.cut(self._sequence, shared)
 

@@ -15,14 +15,15 @@ from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
 from qdiff.backends.cuda.sampler import MOST_VOCABULARY, Sampler
 from qdiff.backends.cuda.tables import PageTables
 from qdiff.backends.cuda.tasks import Task
-from qdiff.backends.cuda.weights import WeightStore
+from qdiff.backends.cuda.weights import WeightStore, aligned, tiled_bytes
 from qdiff.backends.drawing import Drawn, draw_on_host
 from qdiff.backends.interface import PackedRows, Pool, Segment, entry_for, require_kernels
 from qdiff.graph import Graph, Node
+from qdiff.graph.weights import Weights
 from qdiff.numerics.rounding import HALF, INT16
 from qdiff.numerics.sampling import Draw
 
-KEPT_PLANS = 64
+KEPT_PLANS = 64  # For each graph: a split may run a graph for each layer.
 OWN_KERNELS = {ops.Route, ops.Convolve, ops.Scan}  # Beside the products, attention and the rows.
 
 
@@ -70,14 +71,21 @@ class CudaBackend:
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(*(CudaBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))
 
+    def held_bytes(self, weights: Weights) -> int:
+        return aligned(tiled_bytes(weights.format, weights.rows, weights.columns))
+
+    def room(self) -> int:
+        """For weights, with those that it holds."""
+        return self.device.free_bytes() + self._weights.bytes
+
     def plan(self, graph: Graph, tasks: Sequence[Task], shape: Shape) -> Plan:
         plan = self._plans.pop((graph, shape), None)
         if plan is None:
             layout = Layout(graph, tasks, shape)
             self._make_room(layout)
             plan = Plan(graph, tasks, shape, layout, self.device, self._weights, self._memory)
-            if len(self._plans) == KEPT_PLANS:
-                del self._plans[next(iter(self._plans))]
+            if len(own := [key for key in self._plans if key[0] is graph]) == KEPT_PLANS:
+                del self._plans[own[0]]
         self._plans[graph, shape] = plan
         return plan
 

@@ -67,6 +67,10 @@ class WeightStore:
         self._vectors: dict[tuple[Tensor, bool], int] = {}
         self._orders: dict[Format, Buffer] = {}
 
+    @property
+    def bytes(self) -> int:
+        return sum(buffer.size for buffer in self._buffers)
+
     def matrix(self, weights: Weights) -> int:
         return self._matrices[weights]
 

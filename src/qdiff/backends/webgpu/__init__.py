@@ -1,5 +1,7 @@
 """The WebGPU back end: Metal on a Mac and Vulkan elsewhere, through `wgpu`."""
 
+from weakref import WeakValueDictionary
+
 import numpy as np
 
 from qdiff.backends.interface import Pool, require_kernels
@@ -8,7 +10,7 @@ from qdiff.backends.webgpu.device import LIMITS, Adapter, Buffer, adapters, open
 from qdiff.backends.webgpu.layout import Matrix, pitch, upload
 from qdiff.backends.webgpu.lowering import can_run
 from qdiff.backends.webgpu.plan import HARDWARE, SOFTWARE, Planner
-from qdiff.backends.webgpu.program import WebGpuProgram
+from qdiff.backends.webgpu.program import WebGpuProgram, Workspace
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node
@@ -40,6 +42,7 @@ class WebGpuBackend:
         self.tuning = SOFTWARE if adapter.software else HARDWARE
         self._matrices: dict[Weights, Matrix] = {}
         self._vectors: dict[Tensor, Buffer] = {}
+        self._workspace: Workspace = WeakValueDictionary()
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
         return can_run(node.op, graph.arithmetic == "exact")
@@ -57,10 +60,17 @@ class WebGpuBackend:
                 if tensor not in self._vectors:
                     self._vectors[tensor] = self._upload_vector(tensor)
             planner = Planner(graph, self.tuning, self._matrices, self._vectors)
-            return WebGpuProgram(self.device, planner)
+            return WebGpuProgram(self.device, planner, self._workspace)
 
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(*(WebGpuBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))
+
+    def held_bytes(self, weights: Weights) -> int:
+        return weights.bytes
+
+    def room(self) -> int:
+        """For weights, once a load has failed: what it took until then. WebGPU tells no more."""
+        return sum(weights.bytes for weights in self._matrices)
 
     def _upload_vector(self, tensor: Tensor) -> Buffer:
         values = np.ascontiguousarray(tensor.floats())

@@ -1,6 +1,7 @@
 """Runs a graph's launches: gives its values buffers, records commands and reads results back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,11 +30,13 @@ LAUNCHES_PER_SUBMISSION = 64
 FAULT_BYTES = 4
 
 Dispatch = tuple[Kernel, Any, Grid, Launch]  # The second is its bind group.
+# Buffers by their size and number. Programs run one at a time, so those of a back end share them.
+Workspace = MutableMapping[tuple[int, int], Buffer]
 
 
 class WebGpuProgram:
-    def __init__(self, device: Device, planner: Planner) -> None:
-        self._device, self._graph = device, planner.graph
+    def __init__(self, device: Device, planner: Planner, workspace: Workspace) -> None:
+        self._device, self._graph, self._workspace = device, planner.graph, workspace
         self._launches = list(launches(planner))
         nodes = self._graph.nodes
         self._inputs = [planner.value(node.name) for node in nodes if isinstance(node.op, Input)]
@@ -130,7 +133,12 @@ class WebGpuProgram:
         results = FAULT_BYTES + sum(room[x.rows] * x.row_bytes for x in self._outputs)
         total, cure = results + sum(sizes.values()), "Use a smaller model or context (-c)."
         with self._device.allocating(total, "a step's activations", cure):
-            buffers = {home: self._device.buffer(size) for home, size in sizes.items()}
+            buffers, counts = {}, Counter[int]()
+            for home, size in sizes.items():
+                counts[size] += 1
+                key = size, counts[size]
+                buffers[home] = self._workspace.get(key) or self._device.buffer(size)
+                self._workspace[key] = buffers[home]
             self._results = self._device.buffer(results, "MAP_READ|COPY_DST")
         self._buffers = {value: buffers[home] for value, home in self._homes.items()}
         self._room = room
