@@ -56,10 +56,8 @@ def main():
     parser.add_argument("--greedy", action="store_true", help="also with no sampling or digest")
     arguments = parser.parse_args()
 
-    model, rng = (
-        qdiff.load(arguments.model, arguments.setup, speculate=False),
-        np.random.default_rng(0),
-    )
+    model = qdiff.load(arguments.model, arguments.setup, speculate=False)
+    rng = np.random.default_rng(0)
     ways = {"qdiff": SAMPLED} | ({"qdiff, greedy": {}} if arguments.greedy else {})
     rates = defaultdict(lambda: defaultdict(list))
     for sequences in arguments.sequences:  # This compiles the kernels.

@@ -4,6 +4,7 @@
 
 Each client streams `--rounds` completions in a row, at a temperature of 0.8 and a top-p of 0.95.
 No two prompts are alike. qdiff always computes digests. Time only a native build of llama-server.
+Neither speculates: random weights repeat themselves, which would flatter it.
 """
 
 import json
@@ -57,7 +58,7 @@ def main():
     context = -(-(args.prompt + args.tokens + 1) // 256) * 256
     print("clients  server          tokens/s  first token, ms: median      p99")
     for clients in args.clients:
-        with qdiff_server(args, "-c", context) as server:
+        with qdiff_server(args, "-c", context, "--no-speculation") as server:
             rows = {"qdiff": measure(server, args, clients)}
         if args.llama:
             with llama_server(args, clients, context) as server:

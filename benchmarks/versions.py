@@ -22,6 +22,8 @@ def serve(arguments):
     import qdiff
 
     model = qdiff.load(arguments.model, arguments.setup, context=2048)
+    if scheduler := getattr(model, "scheduler", None):  # Older versions have none.
+        scheduler.speculator = None  # Random weights repeat themselves, which would flatter it.
     rng = np.random.default_rng(0)
 
     def seconds(prompt, generated):

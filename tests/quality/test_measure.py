@@ -10,6 +10,8 @@ import qdiff
 from qdiff import QdiffError, measure_quality
 from qdiff.making.demo import REPO, demo_file
 from qdiff.making.seeded import Shape, write_seeded
+from qdiff.numerics.presets import NUMERICS
+from qdiff.quality.job import fingerprint
 from qdiff.sources import open_model
 
 PROMPTS = [paragraph[:30] for paragraph in paragraphs()[:6]]
@@ -114,6 +116,16 @@ def test_only_the_same_job_resumes(quality_job, journals):
         assert reported(quality_job, stop=1, **change) == (None, 0)
     assert reported(quality_job, stop=3) == (None, 2)
     assert reported(quality_job, stop=1, resume=False) == (None, 0)
+
+
+@pytest.mark.parametrize(("format", "resumes"), [("Q8_0", True), ("IQ2_XS", False)])
+def test_a_journal_of_an_older_exact_resumes_only_with_the_same_bits(
+    format, resumes, seeded, monkeypatch
+):
+    files = [open_model(seeded("llama", format))]
+    today = fingerprint(files, ["exact"])
+    monkeypatch.setitem(NUMERICS, "exact", replace(NUMERICS["exact"], version=1))
+    assert (fingerprint(files, ["exact"]) == today) == resumes
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,17 @@
 import json
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support import peers
 
 import qdiff
 from qdiff.cli import main
+from qdiff.engine.runner import Runner
 from qdiff.reports.terminal.layout import render
 from qdiff.reports.terminal.speed import speed_report
+from qdiff.speed import measure
 
 SMALL = {"prompt": 8, "generated": 2, "threads": 1}
 
@@ -50,6 +53,33 @@ def test_the_command_drives_real_llama_bench(seeded, capsys):
     assert all(row["rate"] > 0 for row in rows)
 
 
+def test_batches_are_timed_beside_real_llama_batched_bench(seeded, capsys):
+    flags = ["-m", str(seeded()), "-p", "0", "-n", "2", "-d", "4", "-r", "1", "-t", "1"]
+    flags += ["-npl", "1,3", "--temp", "0.8", "--digest"]
+    assert main(["bench", *flags, "--against", peers.program("llama-bench"), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["sequences"] for row in rows] == [1, 3, 1, 3]
+    for ours, theirs in zip(rows, rows[2:], strict=False):
+        assert ours["ratios"] == {"llama-batched-bench": ours["rate"] / theirs["rate"]}
+
+
+def test_a_batch_is_timed_with_digests_and_without_prompts_or_guesses(seeded, monkeypatch):
+    draw, steps = Runner.draw, []
+
+    def noted(runner, feeds, draws, hashed):
+        steps.append(([len(feed.ids) for feed in feeds], hashed))
+        return draw(runner, feeds, draws, hashed)
+
+    monkeypatch.setattr(Runner, "draw", noted)
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
+    repeating = qdiff.Sampling(0.5, logit_bias={9: 100})
+    sizes = {"prompt": 0, "generated": 30, "depth": 5, "rounds": 1, "threads": 1}
+    speeds = qdiff.bench(seeded(), sequences=[3], sampling=repeating, digest=True, **sizes)
+    assert [(t.sequences, t.rate) for t in speeds.ours] == [(3, 3)]  # Three tokens a step.
+    assert steps[-31:] == [([5] * 3, True), *[([1] * 3, True)] * 30]
+    assert "3 sequences" in render(*speed_report([speeds]), width=100)
+
+
 def test_the_report_labels_an_emulation(seeded, capsys):
     assert main(["bench", "candle-cpu", "-m", str(seeded()), "-p", "4", "-n", "1", "-r", "1"]) == 0
     assert "candle-cpu (emulated)" in capsys.readouterr().out
@@ -72,6 +102,8 @@ def test_the_label_survives_any_speed_and_a_narrow_terminal(seeded):
         ({"against": [sys.executable]}, "is not llama-bench"),
         ({"depth": 10**6}, "past the context"),
         ({"rounds": 0}, "nothing to time"),
+        ({"sequences": [0]}, "number of sequences"),
+        ({"sequences": [2], "against": ["/no/such/llama-batched-bench"]}, "cannot run"),
     ],
 )
 def test_bad_input_is_named(seeded, arguments, message):

@@ -41,13 +41,24 @@ def declare(parser: ArgumentParser) -> None:
     ):
         text = f"{meaning} (default: {default})"
         parser.add_argument(*flags, type=int, default=default, metavar="N", help=text)
+    parser.add_argument(
+        "-npl",
+        "--sequences",
+        type=lambda text: [options.positive(count) for count in text.split(",")],
+        default=[],
+        metavar="1,4,16",
+        help="decode batches of so many sequences, beside llama-batched-bench",
+    )
+    parser.add_argument("--digest", action="store_true", help="compute each sequence's digest")
+    options.add_sampling(parser)
+    options.add_split(parser)
     options.add_machine(parser, context=False)
 
 
 def main(args: Namespace) -> int:
-    setups = args.setups or ["exact"]
+    setups, sampling = args.setups or ["exact"], options.sampling_of(args)
     for setup in setups:
-        Setup.parse(setup)
+        split = options.split_of(args, Setup.parse(setup))
     given = options.models_of(args) if args.model or args.hf_repo else []
     with progress_bars() as progress:
         results = [
@@ -60,7 +71,11 @@ def main(args: Namespace) -> int:
                 depth=args.n_depth,
                 rounds=args.repetitions,
                 threads=args.threads,
+                sequences=args.sequences,
+                sampling=sampling,
+                digest=args.digest,
                 progress=progress,
+                **split,
             )
             for file in [*given, *_made(args.seeded, progress, demos=not given)]
         ]

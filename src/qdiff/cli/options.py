@@ -123,9 +123,9 @@ def _layers(text: str) -> int | None:
     return int(text) if text.isdigit() else None
 
 
-def split_of(args: Namespace) -> dict[str, Any]:
+def split_of(args: Namespace, setup: Setup) -> dict[str, Any]:
     """Arguments of `load`. A mistake in them must not wait for a download."""
-    offload.split_of(Setup.parse(args.setup), args.gpu_layers, args.cpu_moe)
+    offload.split_of(setup, args.gpu_layers, args.cpu_moe)
     return {"gpu_layers": args.gpu_layers, "cpu_moe": args.cpu_moe}
 
 

@@ -39,7 +39,7 @@ def main(args: Namespace) -> int:
     setup, sampling = Setup.parse(args.setup), options.sampling_of(args)
     if args.no_logits and not args.save:
         raise QdiffError("--no-logits is about what --save writes. Add --save RUNFILE.")
-    split, file = options.split_of(args), options.model_of(args)
+    split, file = options.split_of(args, setup), options.model_of(args)
     tokenizer = Tokenizer(file)
     prompt = options.followed_of(args, file) or options.prompt_of(args, file, tokenizer)
     as_prompt(prompt, file, tokenizer, args.context)  # A bad prompt must not wait for the load.

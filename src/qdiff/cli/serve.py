@@ -115,7 +115,8 @@ def _settings(args: Namespace) -> "Settings":
 def _load(args: Namespace, settings: "Settings") -> "Service":
     from qdiff.server.service import Service
 
-    setup, split, file = Setup.parse(args.setup), options.split_of(args), options.model_of(args)
+    setup = Setup.parse(args.setup)
+    split, file = options.split_of(args, setup), options.model_of(args)
     model = load(
         file,
         setup,

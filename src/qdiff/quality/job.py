@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from qdiff.arrays import Integers
 from qdiff.errors import QdiffError
 from qdiff.families.architecture import read_architecture
 from qdiff.files.model_file import ModelFile
+from qdiff.numerics.exact import OWN_INTEGERS
+from qdiff.numerics.presets import NUMERICS
 from qdiff.numerics.setup import Setup
 from qdiff.text.tokenizer import Tokenizer
 from qdiff.version import __version__
@@ -112,8 +114,17 @@ def with_yardstick(setups: Sequence[Setup]) -> tuple[str, ...]:
 def fingerprint(files: Sequence[ModelFile], setups: Sequence[str]) -> str:
     """A hash of all that decides the logits. The environment can change what a setup means."""
     models = [(file.sha256(), read_architecture(file)) for file in files]
-    parsed = [str(Setup.parse(setup)) for setup in setups]
+    formats = {tensor.format.name for file in files for tensor in file.tensors.values()}
+    parsed = [_pinned(Setup.parse(setup), formats) for setup in setups]
     return hashlib.sha256(_spelled((__version__, models, parsed)).encode()).hexdigest()
+
+
+def _pinned(setup: Setup, formats: set[str]) -> str:
+    """Plain `exact` has meant other versions. It keeps its name while it has exact:1's bits."""
+    version = setup.numerics.version
+    if version and formats & (OWN_INTEGERS[version] ^ OWN_INTEGERS[1]):
+        setup = replace(setup, numerics=NUMERICS[f"exact:{version}"])
+    return str(setup)
 
 
 def _spelled(value: Any) -> str:

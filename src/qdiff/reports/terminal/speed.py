@@ -9,19 +9,20 @@ from rich.console import RenderableType
 from qdiff.numerics.setup import Setup
 from qdiff.reports.terminal.layout import facts, section, table
 from qdiff.speed.measure import Speeds, Timing
+from qdiff.wording import counted
 
 
 def speed_report(results: Sequence[Speeds]) -> Iterator[RenderableType]:
     ratios: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for speeds in results:
         rows = []
-        for timing in sorted(speeds.ours + speeds.peers, key=lambda t: t.phase, reverse=True):
+        for timing in sorted(speeds.ours + speeds.peers, key=_place):
             own = speeds.ratios(timing) if timing in speeds.ours else {}
             for peer, ratio in own.items():
-                ratios[_label(timing), peer][timing.phase].append(ratio)
+                ratios[_label(timing), peer][_phase(timing)].append(ratio)
             rows.append(
                 [
-                    timing.phase,
+                    _phase(timing),
                     _label(timing) if timing in speeds.ours else timing.engine,
                     f"{timing.rate:,.1f}",
                     f"{min(timing.samples):,.1f} to {max(timing.samples):,.1f}",
@@ -42,12 +43,20 @@ def speed_report(results: Sequence[Speeds]) -> Iterator[RenderableType]:
     yield facts(lines)
 
 
+def _place(timing: Timing) -> tuple[bool, int]:
+    return timing.phase != "prefill", timing.sequences or 0
+
+
+def _phase(timing: Timing) -> str:
+    return counted(timing.sequences, "sequence") if timing.sequences else timing.phase
+
+
 def _label(timing: Timing) -> str:
     return timing.engine + " (emulated)" * Setup.parse(timing.engine).emulated
 
 
 def _bandwidth(speeds: Speeds, timing: Timing) -> str:
-    if timing.phase != "decode":
+    if timing.phase != "decode" or (timing.sequences or 1) > 1:
         return ""
     read = timing.rate * speeds.step_bytes[timing.engine]
     if speeds.bandwidth is None or "@" in timing.engine:
