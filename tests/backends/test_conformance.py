@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 from support.backends import ISAS, TARGETS, backend_for, model_on, numpy_model
-from support.gaps import GAPS
 
 from qdiff import graph as ops
 from qdiff.backends.cases import cases_of, graph_of, operations
@@ -176,17 +175,8 @@ def run_case(backend, name, data, setup="exact"):
 oracle_case = functools.cache(functools.partial(run_case, ORACLE))
 
 
-def is_gap(backend, name):
-    device = type(backend).__name__.removesuffix("Backend").lower()
-    return bool({name, name.partition("-")[0]} & GAPS[device])
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_each_operation_has_the_definitions_bits(backend, name):
-    if is_gap(backend, name):
-        with pytest.raises(QdiffError, match="has no kernel for this"):
-            run_case(backend, name, "flat")
-        return
     for data in DATA:
         assert_same_bits(run_case(backend, name, data), oracle_case(name, data))
 

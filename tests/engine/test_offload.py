@@ -74,7 +74,9 @@ def test_the_layers_are_those_that_llama_cpp_would_take(seeded):
     assert left(Split(1)) == {name for name in everything if name.startswith("blk.")}
     assert left(Split(2)) == {name for name in everything if name.startswith("blk.0.")}
     assert not left(Split(3))
-    assert left(Split(cpu_moe=True)) == {f"blk.1.ffn_{x}_exps.weight" for x in ("gate", "up", "down")}
+    assert left(Split(cpu_moe=True)) == {
+        f"blk.1.ffn_{x}_exps.weight" for x in ("gate", "up", "down")
+    }
 
 
 def shrink(monkeypatch, gpu, room):
