@@ -28,7 +28,8 @@ class Stages:
     matrices: Mapping[Weights, Any]
 
     def build(self, nodes: Sequence[Node]) -> Any:
-        return STAGES.get(type(nodes[0].op), Stages.chain)(self, *nodes)
+        stage: Callable[..., Any] = STAGES.get(type(nodes[0].op), Stages.chain)
+        return stage(self, *nodes)
 
     def chain(self, *nodes: Node) -> Any:
         return [self._link(node) for node in nodes]

@@ -85,7 +85,7 @@ class _Fusion:
             whole = x.op.weight.columns == x.width
             if whole and all(self.rounds(reader, x) for reader in self.readers[x.name]):
                 self.taken.add(x.name)
-                x, norm = self.graph.named[x.inputs[0]], x.op
+                norm, x = x.op, self.graph.named[x.inputs[0]]
 
         waiting = {node.name: node for node in matmuls}
         for node in matmuls:
@@ -116,9 +116,9 @@ class _Fusion:
             angles, norm = None, None
             fits = isinstance(x.op, ops.Rope) and x.op.head_size == op.head_size
             if fits and isinstance(x.op, ops.Rope) and rope in (None, x.op) and self.take(x):
-                x, angles, rope = self.graph.named[x.inputs[0]], x.inputs[1], x.op
+                rope, angles, x = x.op, x.inputs[1], self.graph.named[x.inputs[0]]
             if isinstance(x.op, ops.Norm) and x.op.weight.columns == op.head_size and self.take(x):
-                x, norm = self.graph.named[x.inputs[0]], x.op
+                norm, x = x.op, self.graph.named[x.inputs[0]]
             heads.append(Heads(x.name, norm, angles))
         return Attend(node, heads[0], heads[1], rope)
 

@@ -7,6 +7,7 @@ a product adds the residual, and attention rotates its own queries and keys.
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from qdiff import graph as ops
 from qdiff.backends.interface import entry_for
@@ -57,7 +58,7 @@ class Value:
     row_bytes: int
 
 
-Options = dict[str, object]
+Options = dict[str, Any]
 Grid = tuple[int, int, int]
 
 
@@ -106,7 +107,7 @@ class Planner:
         match node.op:
             case ops.Quantize():
                 (x,) = sources
-                by_rows = isinstance(x.op, ops.Attention) or entry_for(ROW_KERNELS, x.op)
+                by_rows = isinstance(x.op, ops.Attention) or bool(entry_for(ROW_KERNELS, x.op))
                 if by_rows and x.name not in self.partners and x.name not in self.absorbed:
                     self.partners[x.name] = node
                     self.absorbed.add(node.name)

@@ -33,7 +33,7 @@ def odds_of(op: Route, logits: Floats) -> Floats:
     return odds / odds.sum(1, keepdims=True)
 
 
-def with_weights(op: Route, ids: Floats, odds: Floats) -> Floats:
+def with_weights(op: Route, ids: Array, odds: Floats) -> Floats:
     """A router's result, for a choice of experts and the odds of all."""
     weights = np.take_along_axis(odds, ids.astype(int), 1)
     weights = weights / weights.sum(1, keepdims=True) if op.normalizes else weights
