@@ -131,7 +131,8 @@ def test_repeats_are_guessed_from_the_longest_match():
     assert repeats.follow(tokens) == 0
     short = repeats.follow(tokens := [*tokens, 3, 4])
     assert repeats.guesses(tokens, 6) == [7, 8, 3, 4, 7, 8]
-    assert repeats.follow(tokens := [*tokens, 1, 2, 3, 4]) > short
+    tokens = [*tokens, 1, 2, 3, 4]
+    assert repeats.follow(tokens) > short
     assert repeats.guesses(tokens, 3) == [5, 6, 9]
 
 

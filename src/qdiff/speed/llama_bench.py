@@ -15,7 +15,9 @@ from qdiff.errors import QdiffError
 
 BATCHED = "llama-batched-bench"
 # Its table has PP, TG, B, N_KV, T_PP, S_PP, T_TG and S_TG, and more.
-BATCHED_ROW = re.compile(r"^(?:\|[^|\n]*){2}\| *(\d+) (?:\|[^|\n]*){4}\| *([\d.]+) \|", re.MULTILINE)
+BATCHED_ROW = re.compile(
+    r"^(?:\|[^|\n]*){2}\| *(\d+) (?:\|[^|\n]*){4}\| *([\d.]+) \|", re.MULTILINE
+)
 CONTEXT_STEP = 256  # llama.cpp rounds each sequence's context to this.
 ALL_LAYERS = 999
 Setting = tuple[str, ...]
@@ -111,7 +113,12 @@ class LlamaBench(Peer):
     def rates(self, model: Path, setting: Setting, phases: Collection[Phase]) -> dict[Phase, float]:
         work, prefill, decode = self.workload, Phase("prefill"), Phase("decode")
         flags = ["-m", model, "-r", 1, "-o", "json", *setting, *self._machine()]
-        flags += ["-p", work.prompt * (prefill in phases), "-n", work.generated * (decode in phases)]
+        flags += [
+            "-p",
+            work.prompt * (prefill in phases),
+            "-n",
+            work.generated * (decode in phases),
+        ]
         output = self._run(*flags, *(["-d", work.depth] if work.depth else []))
         try:
             results = json.loads(output[output.index("[") :])

@@ -56,7 +56,8 @@ class Speeds:
 
     def ratios(self, timing: Timing) -> dict[str, float]:
         """By peer, how many times its speed one of our timings is."""
-        alike = (p for p in self.peers if (p.phase, p.sequences) == (timing.phase, timing.sequences))
+        work = timing.phase, timing.sequences
+        alike = (peer for peer in self.peers if (peer.phase, peer.sequences) == work)
         return {peer.engine: timing.rate / peer.rate for peer in alike}
 
 
