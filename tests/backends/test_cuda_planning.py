@@ -235,3 +235,16 @@ def test_an_old_gpu_or_driver_is_named(capability, driver, message, monkeypatch)
     monkeypatch.setattr(device, "_call", lambda function, *_: next(answers[function.__name__]))
     with pytest.raises(QdiffError, match=message):
         device.Device()
+
+
+@pytest.mark.parametrize("shape", ["llama", "qwen35moe"])
+def test_no_later_step_needs_a_product_that_was_not_loaded(seeded, shape):
+    dry, loaded = DryDevice(), set()
+    dry.load, dry.copy = loaded.update, dry.activate
+    model = model_on(CudaBackend(dry), seeded(shape))
+    model.runner.program(model.runner.graph()).load_kernels()
+    for sequences, tokens in (1, 300), (3, 5), (40, 4), (20, 30):
+        model.generate_batch([[n] * tokens for n in range(sequences)], 2)
+    used = {launch.source for launch in dry.launches}
+    assert {"skinny.cu", "matmul.cu", "matvec.cu"} <= {source.file for source in used}
+    assert not {"skinny.cu", "matmul.cu", "matvec.cu"} & {source.file for source in used - loaded}

@@ -47,7 +47,10 @@ class Service:
 
     def warm_up(self) -> Iterator[str]:
         """Do what the first request would wait for, and tell what no request will be able to do."""
-        self.model.generate([0], 2, ignore_eos=True)
+        model, runner = self.model, self.model.runner
+        if load_kernels := getattr(runner.program(runner.graph()), "load_kernels", None):
+            load_kernels()
+        model.generate([0], 2, sampling=Sampling(1, top_p=0.5), ignore_eos=True, digest=True)
         try:
             self.tokenizer.encode("Hello")
             build_prompt(

@@ -11,7 +11,7 @@ from qdiff.backends.cuda.blocks import CudaBlocks
 from qdiff.backends.cuda.device import Buffer, Device
 from qdiff.backends.cuda.elementwise import ROW_LAUNCHES
 from qdiff.backends.cuda.fusion import fuse
-from qdiff.backends.cuda.plan import Layout, Memory, Plan, Shape
+from qdiff.backends.cuda.plan import PADDED, Layout, Memory, Plan, Shape
 from qdiff.backends.cuda.sampler import MOST_VOCABULARY, Sampler
 from qdiff.backends.cuda.tables import PageTables
 from qdiff.backends.cuda.tasks import Task
@@ -23,7 +23,7 @@ from qdiff.graph.weights import Weights
 from qdiff.numerics.rounding import HALF, INT16
 from qdiff.numerics.sampling import Draw
 
-KEPT_PLANS = 64  # For each graph: a split may run a graph for each layer.
+KEPT_PLANS = 160  # For each graph. A busy server meets most pairs of padded tokens and rows.
 OWN_KERNELS = {ops.Route, ops.Convolve, ops.Scan}  # Beside the products, attention and the rows.
 
 
@@ -96,6 +96,18 @@ class CudaBackend:
             sampler = Sampler(self.device, vocabulary, 1 << (rows - 1).bit_length())
         return self._samplers.setdefault(vocabulary, sampler)
 
+    def load_kernels(self, graph: Graph, tasks: Sequence[Task]) -> None:
+        pool, sources = self.new_pool(graph), []
+        inputs = tuple((node.name, None, 1) for node in graph.nodes if not node.inputs)
+        for tokens in PADDED[1:]:
+            offsets = pool.pages.offsets, pool.states.offsets
+            shape = Shape(tokens, tokens, tokens * (tokens > 1), inputs, offsets, fetches=False)
+            layout = Layout(graph, tasks, shape)
+            plan = Plan(graph, tasks, shape, layout, self.device, self._weights, self._no_memory)
+            sources += [launch.source for launch in plan.launches]
+        self.device.activate()
+        self.device.load(sources)
+
     def _make_room(self, layout: Layout) -> None:
         workspace, pinned = self._memory.workspace.size, len(self._memory.pinned)
         if layout.workspace > workspace or layout.pinned > pinned:
@@ -138,6 +150,10 @@ class CudaProgram:
         plan.execute(used, segments, lambda x: sampler.queue(x.address("logits"), draws, hashed))
         hashes = sampler.hashes(len(draws)) if hashed else None
         return Drawn(sampler.tokens(len(draws)), hashes, lambda row: plan.read("logits", 1, row)[0])
+
+    def load_kernels(self) -> None:
+        """Compile for every size of step now, side by side. Else each new size waits for that."""
+        self.backend.load_kernels(self.graph, self.tasks)
 
     def _used(self, inputs: Mapping[str, Floats | PackedRows]) -> dict[str, Floats | PackedRows]:
         return {name: x for name, x in inputs.items() if name in self.graph.named}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from qdiff.backends.cuda.device import Device
 from qdiff.backends.cuda.weights import covering
@@ -95,10 +96,14 @@ MOST_OCTETS, HELD_WARPS = 4, {1: 16, 2: 16, 3: 12, 4: 12}  # By octets, as regis
 
 def choose_skinny(device: Device, tokens: float, bands: int, chunks: int, sides: int) -> Skinny:
     """The shape whose busiest processor ends soonest. `tokens` meet each band of 32 rows."""
+    return _skinny(device.processors, device.shared_bytes, math.ceil(tokens), bands, sides * chunks)
 
+
+@cache  # Every layer asks the same, while a step waits for its plan.
+def _skinny(processors: int, shared_bytes: int, tokens: int, bands: int, parts: int) -> Skinny:
     def cost(shape: Skinny) -> float:
-        blocks = covering(bands * covering(math.ceil(tokens), shape.tokens), device.processors)
-        waves, rounds = covering(blocks, shape.resident), covering(sides * chunks, shape.warps)
+        blocks = covering(bands * covering(tokens, shape.tokens), processors)
+        waves, rounds = covering(blocks, shape.resident), covering(parts, shape.warps)
         # Unpacking costs about as much as an octet, and fewer than 12 warps hide too few waits.
         warps = max(blocks * shape.warps, 12 * waves)
         return warps * (rounds + 0.25) * (shape.n + 1)
@@ -108,4 +113,4 @@ def choose_skinny(device: Device, tokens: float, bands: int, chunks: int, sides:
         for n in range(MOST_OCTETS, 0, -1)
         for warps in range(2, HELD_WARPS[n] + 1, 2)
     )
-    return min((x for x in shapes if x.shared_bytes <= device.shared_bytes), key=cost)
+    return min((x for x in shapes if x.shared_bytes <= shared_bytes), key=cost)
