@@ -38,7 +38,8 @@ def arguments(description, peer=False, **counts):
             flag, type=kind, nargs=many, default=default, help=f"default: {default}"
         )
     if peer:
-        parser.add_argument("--llama", metavar="COMMAND", help="such as 'llama-server -fa on'")
+        about = {"metavar": "COMMAND", "help": "such as 'llama-server -fa on'"}
+        parser.add_argument("--llama", action="append", default=[], **about)
     args = parser.parse_args()
     shape, _, mix = args.model.partition(":")
     if shape in SHAPES:
@@ -66,22 +67,30 @@ def qdiff_server(args, *flags, setup=None, **options):
 
 
 @contextmanager
-def llama_server(args, slots, context):
+def llama_server(args, command, slots, context):
     """With `context` tokens for each slot, since it cannot preempt."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        server = serving.Client(probe.getsockname()[1], timeout=HOUR)
-    program, *own = args.llama.split()
+    probe = socket.socket()  # While it is bound, nobody else is given its port.
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    probe.bind(("127.0.0.1", 0))
+    server = serving.Client(probe.getsockname()[1], timeout=HOUR)
+    program, *own = command.split()
     flags = f"--host 127.0.0.1 --port {server.port} -t {args.threads} -np {slots} --offline"
     words = [program, "-m", args.model, *flags.split(), "-c", str(slots * context), *own]
 
     def is_ready():
-        assert process.poll() is None, f"this failed: {' '.join(map(str, words))}"
+        if process.poll() is not None:
+            log.seek(0)
+            sys.exit(f"this failed: {' '.join(map(str, words))}\n{log.read()[-1000:].decode()}")
         with suppress(ConnectionError):
             return server.send("/health").status == 200
 
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(words, stdout=log, stderr=log) as process,
+    ):
         try:
             serving.wait_until(is_ready, 600)
             yield server
         finally:
             process.kill()
+            probe.close()
