@@ -44,7 +44,7 @@ def test_each_api_verifies_until_a_word_is_changed(server, verify, saying, route
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_batches_echoes_and_stop_strings_verify(server, verify, stream):
-    body = {"prompt": ["café", [5, 200, 7]], "n": 2, "echo": True, "logprobs": 3, "stop": "e"}
+    body = {"prompt": ["café", [5, 200, 7]], "n": 2, "echo": True, "logprobs": 3, "stop": [*"eta"]}
     response = server.send(COMPLETIONS, body | SHAPED | {"receipt": True, "stream": stream})
     assert b'"stop"' in response.body.partition(b'"qdiff"')[0]
     assert "Choice 3: Every bit" in verify(response.body).summary

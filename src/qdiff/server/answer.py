@@ -8,7 +8,6 @@ from functools import cached_property
 from blake3 import blake3
 
 from qdiff.arrays import Floats
-from qdiff.engine.model import AHEAD
 from qdiff.engine.requests import Job, Request
 from qdiff.engine.scoring import score_steps
 from qdiff.engine.session import Session
@@ -22,6 +21,8 @@ from qdiff.server.errors import Json
 from qdiff.server.service import Service
 from qdiff.text.prompt import Prompt
 from qdiff.text.replies import Reasoning, ToolCall
+
+AHEAD = 64  # With this many tokens unread, a job pauses. A GPU makes fewer in a worker's round.
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,18 @@ class Answer:
 
         return replace(job, choose=choose, sampling=None)
 
-    def submit(self, notify: Callable[[], None], session: Session | None = None) -> Request:
+    def submit(self, notify: Callable[[bool], None], session: Session | None = None) -> Request:
+        """`notify` learns whether the news is urgent."""
+        is_first = True
+
         def on_news() -> None:
-            request, length = self._request, len(self.prompt.ids)
-            if request and session is None and len(request.tokens) == length + 1:
-                self.cached = max(0, length - request.computed)
-            notify()
+            nonlocal is_first
+            if not (request := self._request):  # It is cancelled.
+                return
+            if is_first and session is None and not request.error:
+                self.cached = max(0, len(self.prompt.ids) - request.computed)
+            notify(is_first or request.done)
+            is_first = False
 
         job = self._job if session is None else replace(self._job, sequence=session._sequence)
         (request,) = self._service.model.scheduler.submit([job], AHEAD, on_news)
@@ -85,7 +92,7 @@ class Answer:
         if self._cancelled:
             self.cancel()
         if request.done:
-            notify()
+            notify(True)
         return request
 
     def score_prompt(self, session: Session) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -12,6 +13,10 @@ from qdiff.backends.interface import pages_for
 from qdiff.engine.model import Model
 from qdiff.engine.session import Session
 from qdiff.server.errors import Json, Refusal
+
+# Tokens that come faster than this are written together, though never a first or a last one.
+# Writing to a stream costs several times more than a token's event, and takes the GIL from a step.
+ROUND_SECONDS = 0.015
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class Worker:
         self._passing: deque[Task] = deque()  # They take turns, a whole pass each.
         self._pass: Generator[None, None, None] | None = None
         self._news: set[Task] = set()
+        self._urgent: set[Task] = set()
+        self._next_round = 0.0
         self._woken, self._stopping = threading.Event(), False
 
     @contextmanager
@@ -101,9 +108,9 @@ class Worker:
     def wake(self) -> None:
         self._woken.set()
 
-    def announce(self, task: Task) -> None:
-        """On the worker's thread. The event loop is woken once for all the news of a step."""
-        self._news.add(task)
+    def announce(self, task: Task, is_urgent: bool = True) -> None:
+        """On the worker's thread. The event loop is woken at most once for all that a step did."""
+        (self._urgent if is_urgent else self._news).add(task)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._stopping:
@@ -115,14 +122,15 @@ class Worker:
                 is_busy = self._advance_pass()
                 if self.interleaves:
                     is_busy |= self.model.scheduler.step()
-            except (
-                Exception
-            ) as error:  # Nothing should get here, and no client may hang if it does.
+            except Exception as error:  # Nothing should get here, but no client may hang.
                 is_busy = False
                 for task in list(self.tasks):
                     self._fail(task, error)
-            if self._news:
-                news, self._news = self._news, set()
+            if (now := time.monotonic()) >= self._next_round or not is_busy:
+                self._urgent, self._news = self._urgent | self._news, set()
+                self._next_round = now + ROUND_SECONDS
+            if self._urgent:
+                news, self._urgent = self._urgent, set()
                 loop.call_soon_threadsafe(_tell, news)
             if not is_busy and not self._stopping:
                 self._woken.wait()

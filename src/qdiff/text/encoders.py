@@ -18,12 +18,21 @@ _MAX_KNOWN_WORDS, _MAX_KNOWN_LENGTH = 1 << 16, 32
 # GPT-2 spells each byte as a visible character: itself if it is one, or else one from U+0100 on.
 _HIDDEN = [*range(33), *range(127, 161), 173]
 _SPELLING = {byte: 256 + index for index, byte in enumerate(_HIDDEN)}
-_BYTES = {chr(_SPELLING.get(byte, byte)): bytes([byte]) for byte in range(256)}
+
+
+class _Latin1(dict[int, str]):
+    """From a character to its bytes, written as Latin-1. One that spells no byte is its UTF-8."""
+
+    def __missing__(self, character: int) -> str:
+        return chr(character).encode().decode("latin-1")
+
+
+_BYTES = _Latin1({_SPELLING.get(byte, byte): chr(byte) for byte in range(256)})
 
 
 def spelled_bytes(token: str) -> bytes:
     """The bytes that a byte-level token stands for."""
-    return b"".join(_BYTES.get(character) or character.encode() for character in token)
+    return token.translate(_BYTES).encode("latin-1")
 
 
 def _merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:

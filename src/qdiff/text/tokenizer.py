@@ -111,7 +111,7 @@ class Tokenizer:
         return self.token_bytes(token).decode("utf-8", "backslashreplace") or self._tokens[token]
 
     def token_bytes(self, token: int, *, special: bool = True) -> bytes:
-        if not 0 <= token < len(self):
+        if not 0 <= token < len(self._tokens):
             raise QdiffError(f"there is no token {token}. Give ids from 0 to {len(self) - 1}.")
         text = self._tokens[token]
         match self.vocabulary.kinds.item(token):  # NumPy's scalars are slow to compare.

@@ -64,12 +64,14 @@ class Reader:
     def _before_stop(self, text: str, flushes: bool) -> str:
         """Text waits for as long as it could be the start of a stop string."""
         stops, text = self._reading.stop, self._held + text
+        if not stops:
+            return text
         if found := [(text.index(stop), len(stop), stop) for stop in stops if stop in text]:
             at, _, self.stop = min(found)
             self.ended = True
             return text[:at]
         cut = len(text)
-        if stops and not flushes:
+        if not flushes:
             starts = (at for at in range(cut) if any(stop.startswith(text[at:]) for stop in stops))
             cut = next(starts, cut)
         self._held = text[cut:]
@@ -77,7 +79,7 @@ class Reader:
 
 
 def text_of(parts: Sequence[Part], kind: type[Reasoning] | type[Content]) -> str:
-    return "".join(part.text for part in parts if isinstance(part, kind))
+    return "".join([part.text for part in parts if isinstance(part, kind)])
 
 
 def piece_of(token: int, tokenizer: Tokenizer) -> bytes:
