@@ -2,9 +2,11 @@
 
 import functools
 import json
+import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 
 import pytest
 from support.command_line import qdiff as qdiff_command
@@ -152,10 +154,22 @@ def test_the_command_says_what_is_wrong_before_it_loads(server, monkeypatch):
         (["--port", server.port], "Choose another --host or --port"),
         (["--port", 70000], "Choose another --host or --port"),
         (["--api-key", ""], "API key is empty"),
-        (["-ngl", 99], "exact@cuda"),
+        (["--api-key-file", os.devnull], "empty"),
+        (["-ngl", "many"], "not a number of layers"),
+        (["--mirostat", 2], "--mirostat"),
+        (["--reasoning-budget", 100], "--reasoning-budget"),
         (["-c", 512, "--cache-tokens", 256], "less than the context"),
     ]:
         outcome = qdiff_command("serve", "-m", "missing.gguf", *flags)
         assert (outcome.status, words in outcome.err) == (2, True), outcome.err
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert 'pip install "gguf-qdiff[server]"' in qdiff_command("serve", "-m", "missing.gguf").err
+
+
+def test_a_silent_stream_gets_comments(model, monkeypatch):
+    monkeypatch.setattr(limits, "PING_SECONDS", 0.01)
+    with serving(model) as server, ExitStack() as stack:
+        with model.scheduler.lock:  # No step can run.
+            response = stack.enter_context(server.opened(COMPLETIONS, BRIEF | {"stream": True}))
+            assert (response.status, response.read(6)) == (200, b":\n\n:\n\n")
+        assert response.read().endswith(b"data: [DONE]\n\n")

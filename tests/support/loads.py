@@ -13,7 +13,8 @@ from support.texts import prose
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
 OTHERS = ("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
-ROUTES = (*GENERATING, *OTHERS, "/apply-template")
+NATIVE, COUNTING = "/completion", ("/v1/chat/completions/input_tokens", "/v1/responses/input_tokens")
+ROUTES = (*GENERATING, *OTHERS, "/apply-template", NATIVE, *COUNTING)
 SCHEMA = {
     "type": "object",
     "properties": {"topic": {"type": "string", "maxLength": 12}, "score": {"enum": [1, 2, 3]}},
@@ -104,7 +105,7 @@ def sound(rng, routes=GENERATING, tokens=32, prefix=400, tools=False):
     function = {"name": "rate", "description": "Rates a topic", "parameters": SCHEMA}
     tools = tools and rng.random() < 0.4
 
-    if path in (CHAT, "/apply-template"):
+    if path.startswith((CHAT, "/apply-template")):
         body["messages"] = [{"role": "system", "content": system}, user]
         body |= {"logprobs": True, "top_logprobs": 3} if scores else {}
         if tools:
@@ -122,7 +123,9 @@ def sound(rng, routes=GENERATING, tokens=32, prefix=400, tools=False):
     elif path == COMPLETIONS:
         body |= {"prompt": system + question}
         body |= {"logprobs": 2, "echo": rng.random() < 0.3} if scores else {}
-    elif path == "/v1/responses":
+    elif path == NATIVE:
+        body |= {"prompt": system + question, "n_probs": 2 * scores}
+    elif path.startswith("/v1/responses"):
         parts = [{"type": "input_text", "text": question}]
         body |= {"instructions": system, "input": [{"role": "user", "content": parts}]}
         body["max_output_tokens"] = body.pop("max_tokens")

@@ -48,7 +48,7 @@ class Server:
         self.file = open_model(model)
         self._reader = ResponseReader(self.file)
         match self._probe("/props"), self._probe("/api/version"):
-            case {"default_generation_settings": _} as props, _:
+            case {"default_generation_settings": _} as props, _ if "qdiff" not in props:
                 self.kind, version = "llama-server", props.get("build_info", "")
             case _, {"version": version}:
                 self.kind = "Ollama"

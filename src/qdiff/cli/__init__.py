@@ -112,7 +112,7 @@ def _dispatch(argv: list[str]) -> int:
         cut = rest.index("--") if "--" in rest else len(rest)
         parser.set_defaults(flags=rest[cut + 1 :])
         rest = rest[:cut]
-    return command.main(parser.parse(rest))
+    return command.main(parser.parse(getattr(command, "translated", list)(rest)))
 
 
 def _front_door() -> Parser:

@@ -5,16 +5,16 @@ import importlib.util
 import os
 import signal
 import sys
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from qdiff.cli import options
+from qdiff.cli import llama_flags, options
 from qdiff.cli.output import note, print_json
 from qdiff.engine.model import load
 from qdiff.errors import QdiffError
 from qdiff.inspection.roundings import setup_notes
 from qdiff.numerics.scores import Pooling
-from qdiff.numerics.setup import Setup
 from qdiff.server import limits
 from qdiff.text.prompt import read_text
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 PACKAGES = ("starlette", "uvicorn", "llguidance", "prometheus_client")
 # After each step the model's thread waits for the GIL, by default for up to 5 ms.
 SWITCH_SECONDS = 0.0002
+
+translated = llama_flags.translated
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -36,6 +38,7 @@ def declare(parser: ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8080, help="default: 8080; 0 takes a free one")
     add("--api-key", metavar="KEY", help="or several, with commas (default: $QDIFF_API_KEY)")
+    add("--api-key-file", type=Path, metavar="FILE", help="keys, one on each line")
     add("--allow-host", **many, metavar="NAME", help="a name that clients call the server by")
     add("--allow-origin", **many, metavar="ORIGIN", help="a site whose pages may use the server")
 
@@ -54,9 +57,7 @@ def declare(parser: ArgumentParser) -> None:
     options.add_speculation(parser)
     options.add_split(parser)
     options.add_machine(parser)
-
-    # llama-server's: for what is always on here.
-    parser.add_argument("--jinja", "--metrics", "--embeddings", action="store_true", help=SUPPRESS)
+    llama_flags.declare(parser)
 
 
 def main(args: Namespace) -> int:
@@ -90,10 +91,7 @@ def _settings(args: Namespace) -> "Settings":
 
     if args.cache_tokens and args.cache_tokens < (args.context or 0):
         raise QdiffError("--cache-tokens is less than the context. Raise it, or lower -c.")
-    given = os.environ.get("QDIFF_API_KEY") if args.api_key is None else args.api_key
-    keys = () if given is None else tuple(key.strip() for key in given.split(","))
-    if not all(key and key.isascii() for key in keys):
-        raise QdiffError("an API key is empty, or is not ASCII. Choose another.")
+    origins = (one.strip().lower() for given in args.allow_origin for one in given.split(","))
     draws_seed, path = args.seed == -1, args.chat_template_file
     return Settings(
         alias=args.alias,
@@ -101,22 +99,34 @@ def _settings(args: Namespace) -> "Settings":
         draws_seed=draws_seed,
         max_tokens=args.max_tokens,
         template=read_text(path, whole=True) if path else None,
-        variables=args.chat_template_kwargs or {},
+        variables=llama_flags.variables_of(args) | (args.chat_template_kwargs or {}),
         date=args.date,
         parse_special=args.parse_special,
         pooling=args.pooling,
         queue=args.queue,
-        api_keys=keys,
+        api_keys=_keys(args),
         hosts=tuple(name.lower() for name in (args.host, *args.allow_host)),
-        origins=tuple(origin.lower().removesuffix("/") for origin in args.allow_origin),
+        origins=tuple(origin.removesuffix("/") for origin in origins),
     )
+
+
+def _keys(args: Namespace) -> tuple[str, ...]:
+    # llama-server's variable counts too, or its user would be left with an open server.
+    inherited = os.environ.get("QDIFF_API_KEY", os.environ.get("LLAMA_API_KEY"))
+    given = inherited if args.api_key is None else args.api_key
+    keys = [] if given is None else [key.strip() for key in given.split(",")]
+    if args.api_key_file:
+        lines = map(str.strip, read_text(args.api_key_file).splitlines())
+        keys += [line for line in lines if line and not line.startswith("#")] or [""]
+    if not all(key and key.isascii() for key in keys):
+        raise QdiffError("an API key is empty, or is not ASCII. Choose another.")
+    return tuple(keys)
 
 
 def _load(args: Namespace, settings: "Settings") -> "Service":
     from qdiff.server.service import Service
 
-    setup = Setup.parse(args.setup)
-    split, file = options.split_of(args, setup), options.model_of(args)
+    (setup, split), file = llama_flags.placement_of(args), options.model_of(args)
     model = load(
         file,
         setup,

@@ -188,7 +188,9 @@ def _add_facts(reply: Reply, part: Json) -> None:
     reply.context_full |= facts.get("truncated") is True
     if when := first("created", "created_at"):
         reply.created = reply.created or _time(when)
-    if "done" in facts or first("system_fingerprint") == "fp_ollama":
+    if "qdiff" in facts:  # It has llama-server's fields too.
+        reply.server = "qdiff serve"
+    elif "done" in facts or first("system_fingerprint") == "fp_ollama":
         reply.server = "Ollama"
     elif "avg_tok_per_sec" in facts or first("system_fingerprint") == "local":
         reply.server = "mistral.rs"

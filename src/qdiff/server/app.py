@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from qdiff.server.admission import Admission
-from qdiff.server.apis import chat, completions, embeddings, lookups, messages, responses
+from qdiff.server.apis import chat, completions, embeddings, lookups, messages, native, responses
 from qdiff.server.errors import Refusal
 from qdiff.server.exchange import Endpoint, Reader, json_response, refused
 from qdiff.server.guard import HEALTH, Guard
@@ -25,11 +25,15 @@ from qdiff.server.worker import Worker
 
 POSTS: dict[str, Reader] = {
     "/v1/chat/completions": chat.ChatCompletion,
+    "/v1/chat/completions/input_tokens": chat.count_tokens,
     "/v1/completions": completions.Completion,
     "/v1/responses": responses.Response,
+    "/v1/responses/input_tokens": responses.count_tokens,
     "/v1/messages": messages.Message,
     "/v1/messages/count_tokens": messages.count_tokens,
     "/v1/embeddings": embeddings.Embeddings,
+    "/completion": native.NativeCompletion,
+    "/completions": native.NativeCompletion,
     "/tokenize": lookups.tokenize,
     "/detokenize": lookups.detokenize,
     "/apply-template": lookups.apply_template,
@@ -60,6 +64,7 @@ def make_app(service: Service) -> Starlette:
         **dict.fromkeys(HEALTH, lambda: json_response({"status": "ok"})),
         **dict.fromkeys(("/v1/models", "/models"), lambda: json_response(lookups.models(service))),
         "/v1/models/{name:path}": lambda: json_response(lookups.model(service)),
+        "/props": lambda: json_response(lookups.props(service)),
         "/tokenizer_info": lambda: json_response(lookups.tokenizer_info(service)),
         "/metrics": lambda: Response(
             generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST

@@ -80,7 +80,7 @@ def read_prompts(service: Service, fields: Fields, name: str, most: int) -> list
     given = fields.require(name, str, list)
     batch = [given] if isinstance(given, str) or all(type(x) is int for x in given) else given
     if len(batch) > most:
-        raise fields.wrong(name, f"has more than {most} items. Send fewer at once")
+        raise fields.wrong(name, f"has {len(batch)} items. Send at most {most} at once")
     model, prompts = service.model, []
     for one in batch:
         if not one and isinstance(one, str | list):

@@ -126,7 +126,7 @@ class _Exchange:
         """While a client does not read, `_stream` waits, nothing is taken, and its jobs pause."""
         is_first, is_done = True, False
         while not is_done:
-            await task.news.wait()
+            await self._await_news(task)
             task.news.clear()
             if task.cancelled:
                 raise ClientDisconnect
@@ -145,8 +145,18 @@ class _Exchange:
                 if events:
                     await self._stream(bytes(events) + task.last_line * is_done, is_done)
 
+    async def _await_news(self, task: Task) -> None:
+        """A long prompt or a tool's call is silence, which proxies and clients take for a fault."""
+        while task.streams and not task.news.is_set():
+            try:
+                async with asyncio.timeout(limits.PING_SECONDS):
+                    await task.news.wait()
+            except TimeoutError:
+                await self._stream(b":\n\n", is_last=False)
+        await task.news.wait()
+
     async def _stream(self, events: bytes, is_last: bool) -> None:
-        # The status waits for the first event. Until then a proxy can still try another replica.
+        # The status waits for the first event or ping. Until then a proxy can try another replica.
         if not self._is_streaming:
             self._is_streaming = True
             start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}

@@ -15,5 +15,6 @@ STOPS, STOP_LENGTH = 64, 1024
 TOP_LOGPROBS = 100
 LOGPROBS = 1 << 22  # In one response: twenty for each token of a context of 131,072 still fit.
 
+PING_SECONDS = 30.0  # The longest silence in a stream, as in llama-server. nginx waits for 60.
 QUEUE = 1024  # Choices that run or wait, unless --queue says otherwise.
 STALL_SECONDS = 30.0  # For a client to send its request, or to read any more of the response.

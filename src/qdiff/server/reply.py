@@ -29,6 +29,7 @@ class Reply(Task):
         pairs = [(prompt, replace(ask.sampling, seed=s)) for prompt in ask.prompts for s in seeds]
         self.answers = [Answer(service, ask, index, *pair) for index, pair in enumerate(pairs)]
         self.streams, self.size = ask.streams, len(pairs)
+        self._accepted, self._first_token = time.monotonic(), 0.0
 
     @abstractmethod
     def events(self, answer: Answer, news: News) -> Iterable[Json]:
@@ -51,6 +52,7 @@ class Reply(Task):
             yield
 
     def take(self) -> Iterator[Json]:
+        self._first_token = self._first_token or time.monotonic()
         for answer in self.answers:
             for news in answer.take():
                 yield from self.events(answer, news) if self.streams else ()
@@ -71,6 +73,18 @@ class Reply(Task):
             sum(answer.cached for answer in firsts),
             sum(len(answer.generated) for answer in self.answers),
         )
+
+    def timings(self) -> Json:
+        """As llama-server's, which front ends show. The prompt's time includes any wait."""
+        (prompt, cached, generated), now = self.counts(), time.monotonic()
+        first, timings = self._first_token or now, dict[str, float](cache_n=cached)
+        for name, count, steps, seconds in (
+            ("prompt", prompt - cached, prompt - cached, first - self._accepted),
+            ("predicted", generated, max(0, generated - 1), now - first),
+        ):
+            timings |= {f"{name}_n": count, f"{name}_ms": round(seconds * 1000, 3)}
+            timings[f"{name}_per_second"] = round(steps / seconds, 2) if seconds else 0.0
+        return {"timings": timings}
 
     def stamp(self) -> Json:
         digests = [answer.digest for answer in self.answers]

@@ -89,6 +89,8 @@ class Served:
         for shown in self.shown:
             if shown.content not in (echo + text_of(parts, Content) for echo in echoes):
                 return "text"
+            if shown.tokens not in ([], run.generated):
+                return "list of tokens"
             if shown.reasoning != text_of(parts, Reasoning):
                 return "reasoning"
             if [[name, _value(arguments)] for name, arguments in shown.calls] != calls:

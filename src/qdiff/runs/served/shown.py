@@ -21,12 +21,18 @@ class Shown:
     content: str = ""
     calls: list[list[Any]] = field(default_factory=list)  # A name, and arguments as text or not.
     scores: list[ShownScore] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
 
 
 def shown_in(chunks: Sequence[Json]) -> list[tuple[int, Shown]]:
     """Each with its choice's index. A stream of the Responses API shows its one choice twice."""
     if "choices" in chunks[-1]:
         return list(_choices(chunks).items())
+    if "stop_type" in chunks[-1]:  # llama-server's /completion
+        entries = [entry for chunk in chunks for entry in chunk.get("completion_probabilities", ())]
+        content = "".join(chunk["content"] for chunk in chunks)
+        tokens = [token for chunk in chunks for token in chunk["tokens"]]
+        return [(0, Shown(content=content, scores=list(_scores(entries)), tokens=tokens))]
     if "response" in chunks[-1]:
         whole = (0, _output(chunks[-1]["response"]))
         return [whole, (0, _response_events(chunks))] if chunks[1:] else [whole]

@@ -34,7 +34,7 @@ class Choices(Reply):
             {"index": answer.index, **self.choice(answer), "finish_reason": answer.finish_reason}
             for answer in self.answers
         ]
-        return self._envelope(choices) | self._usage() | self.stamp()
+        return self._envelope(choices) | self._usage() | self.timings() | self.stamp()
 
     def events(self, answer: Answer, news: News) -> Iterator[Json]:
         deltas = list(self.deltas(answer, news))
@@ -43,12 +43,12 @@ class Choices(Reply):
             chunk = self._envelope([{"index": answer.index, **delta, "finish_reason": reason}])
             if self._always_has_usage:
                 chunk |= self._usage()
-            # Only a client that asked for usage expects a chunk with no choice.
-            if reason and self.is_done and self._ends_with_usage:
-                yield chunk
-                yield self._envelope([]) | self._usage() | self.stamp()
-            else:
-                yield chunk | self.stamp() if reason and self.is_done else chunk
+            if reason and self.is_done:
+                if self._ends_with_usage:  # No other client expects a chunk with no choice.
+                    yield chunk
+                    chunk = self._envelope([]) | self._usage()
+                chunk |= self.timings() | self.stamp()
+            yield chunk
 
     def _envelope(self, choices: list[Json]) -> Json:
         return {

@@ -16,6 +16,14 @@ from qdiff.text.replies import Content, ReplyFormat, reply_grammar
 MAX_TOKENS = 16  # The API's own default.
 
 
+def read_grammar(service: Service, fields: Fields) -> str:
+    """That of the request's schema, if it has one."""
+    if (schema := read_schema(fields, fields.inner("response_format"))) is None:
+        return ""
+    require_small([schema])
+    return reply_grammar(ReplyFormat(None, None), service.tokenizer, "", schema=schema)
+
+
 class Completion(Choices):
     id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
 
@@ -31,10 +39,8 @@ class Completion(Choices):
             top = 0 if top else None
         else:
             top = fields.number("logprobs", int, 0, limits.TOP_LOGPROBS)
-        grammar, reading = "", Reading(echo=bool(fields.get("echo", bool)))
-        if (schema := read_schema(fields, fields.inner("response_format"))) is not None:
-            require_small([schema])
-            grammar = reply_grammar(ReplyFormat(None, None), service.tokenizer, "", schema=schema)
+        grammar = read_grammar(service, fields)
+        reading = Reading(echo=bool(fields.get("echo", bool)))
         prompts = read_prompts(service, fields, "prompt", limits.CHOICES)
         ask = read_ask(service, fields, prompts, reading, grammar, max_tokens, n=n, top=top)
         super().__init__(service, fields, ask)

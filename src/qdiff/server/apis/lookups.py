@@ -40,6 +40,23 @@ def tokenizer_info(service: Service) -> Json:
     return {"eos_token": None, **service.tokenizer.named_tokens, "chat_template": template or None}
 
 
+def props(service: Service) -> Json:
+    """llama-server's, where clients learn the context and the template."""
+    settings, named = service.settings, service.tokenizer.named_tokens
+    params = settings.sampling.as_json() | {"n_predict": settings.max_tokens or -1}
+    return {
+        "default_generation_settings": {"n_ctx": service.model.context, "params": params},
+        "total_slots": min(service.model.scheduler.slots, settings.queue),
+        "model_alias": service.name,
+        "model_path": service.model.file.path.name,
+        "modalities": {"vision": False, "audio": False},
+        "chat_template": tokenizer_info(service)["chat_template"] or "",
+        **{name: named.get(name, "") for name in ("bos_token", "eos_token")},
+        "build_info": service.notes["engine"],
+        "qdiff": model(service)["qdiff"],
+    }
+
+
 def tokenize(service: Service, fields: Fields) -> Json:
     tokenizer, special = service.tokenizer, fields.get("parse_special", bool, default=True)
     ids = tokenizer.encode(

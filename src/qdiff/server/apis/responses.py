@@ -25,6 +25,11 @@ ECHOED: Json = {
 ECHOED |= {"parallel_tool_calls": True, "reasoning": None, "text": {"format": {"type": "text"}}}
 
 
+def count_tokens(service: Service, fields: Fields) -> Json:
+    ids = _conversation(fields).prompt(service, fields).ids
+    return {"object": "response.input_tokens", "input_tokens": len(ids)}
+
+
 def _conversation(fields: Fields) -> Conversation:
     messages, tools = [], []
     if instructions := fields.get("instructions", str):
