@@ -4,6 +4,8 @@
 
 It fails on any 500, on a /health that does not answer, on pages that are held at the end, or if
 resident memory grows after the first third. The cap is on the process's data, not on a mapped file.
+With `--period`, all clients send two requests together every so many seconds, and else never rest.
+The chat template is one with tools and reasoning, whatever the model's own.
 """
 
 import itertools
@@ -14,7 +16,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from servers import arguments, loads, qdiff_server, serving
+from servers import FOLDER, arguments, loads, qdiff_server, serving
 
 MOST_GROWTH = 1.03  # Of the medians of two thirds. The allocator's own drift stays under it.
 HEALTH_SECONDS = 5
@@ -30,14 +32,17 @@ def client(server, args, number, end):
         statuses[status := 500 if failed else outcome.status] += 1
         if status >= 500:
             print(f"{status} for the request {name!r}: {outcome.chunks[-1]}", flush=True)
+        if args.period and count % 2:
+            time.sleep(-time.monotonic() % args.period)
     return statuses
 
 
 def main():
     sizes = {"seconds": 1800, "clients": 16, "tokens": 24, "cap_mb": 2048, "cache_tokens": 4096}
-    args = arguments(__doc__, **sizes, seed=0, template="")
+    args = arguments(__doc__, **sizes, seed=0, period=0.0)
     flags = ["-c", 2048, "--cache-tokens", args.cache_tokens, "--pooling", "mean"]
-    flags += ["--chat-template-file", args.template] * bool(args.template)
+    (template := FOLDER / "template").write_text(loads.TEMPLATE)
+    flags += ["--chat-template-file", template]
     cap, waits, memory = ["prlimit", f"--data={args.cap_mb << 20}"], [], []
     with qdiff_server(args, *flags, prefix=cap) as server, ThreadPoolExecutor(args.clients) as pool:
         end, watcher = (

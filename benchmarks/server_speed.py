@@ -55,7 +55,8 @@ async def measure(server, args, ids, clients):
 
     async def perform(lengths):
         shared = iter(lengths)
-        return sum(await asyncio.gather(*(client(shared) for _ in range(clients))), [])
+        results = await asyncio.gather(*(client(shared) for _ in range(clients)))
+        return [one for each in results for one in each]
 
     await perform([4] * 2 * clients)  # To warm it up.
     start = time.perf_counter()

@@ -20,6 +20,7 @@ __all__ = ["arguments", "llama_server", "loads", "qdiff_server", "replicas", "se
 
 HOUR = 3600
 _folder = tempfile.TemporaryDirectory()
+FOLDER = Path(_folder.name)
 
 
 def arguments(description, peer=False, **counts):
@@ -43,7 +44,7 @@ def arguments(description, peer=False, **counts):
     args = parser.parse_args()
     shape, _, mix = args.model.partition(":")
     if shape in SHAPES:
-        path, sizes = Path(_folder.name) / f"{shape}.gguf", SHAPES[shape]
+        path, sizes = FOLDER / f"{shape}.gguf", SHAPES[shape]
         args.model = write_seeded(path, _in_ascii(sizes) if peer else sizes, mix or "Q8_0")
     else:
         args.model = resolve(args.model)

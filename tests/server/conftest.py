@@ -1,22 +1,10 @@
 import json
 
 import pytest
+from support.loads import TEMPLATE
 from support.serving import serving
 
 import qdiff
-
-# Tools and reasoning, marked as Qwen's models mark them.
-TEMPLATE = """
-{%- if tools %}<|im_start|>tools: {{ tools | tojson }}<|im_end|>{% endif %}
-{%- for turn in messages %}<|im_start|>{{ turn.role + '\\n' }}
-{%- if turn.reasoning_content %}<think>{{ turn.reasoning_content }}</think>{% endif %}
-{{- turn.content }}
-{%- for call in turn.tool_calls or [] -%}
-<tool_call>{"name": "{{ call.function.name }}", "arguments": {{
-call.function.arguments | tojson }}}</tool_call>{% endfor %}<|im_end|>
-{%- endfor %}
-{%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}
-{%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 
 
 @pytest.fixture(scope="session")

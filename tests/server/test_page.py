@@ -1,5 +1,7 @@
 """The page at /, in Chromium, by keyboard alone."""
 
+import time
+
 import pytest
 from support import peers
 from support.serving import serving, wait_until
@@ -28,7 +30,7 @@ def tab_to(page, selector, key="Tab"):
     pytest.fail(f"the keyboard does not reach {selector}")
 
 
-def test_a_chat_on_a_phone(browser, model, tmp_path):
+def test_a_chat_on_a_phone(browser, model, tmp_path, monkeypatch):
     page, urls, errors = browser.new_page(viewport={"width": 320, "height": 640}), [], []
     page.set_default_timeout(40_000)
     page.on("request", lambda request: urls.append(request.url))
@@ -61,6 +63,10 @@ def test_a_chat_on_a_phone(browser, model, tmp_path):
         keys.press("Enter")
         assert result.digest in page.inner_text(".result.good")
 
+        # An answer that is known to be long, and is slow enough to be stopped.
+        step = model.scheduler.step
+        monkeypatch.setattr(model.scheduler, "step", lambda: time.sleep(0.05) or step())
+        page.press("#clear", "Enter")
         page.fill("[name=max_tokens]", "8000")
         page.fill("[name=temperature]", "0")
         tab_to(page, "#text")

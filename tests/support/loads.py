@@ -13,7 +13,10 @@ from support.texts import prose
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GENERATING = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
 OTHERS = ("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
-NATIVE, COUNTING = "/completion", ("/v1/chat/completions/input_tokens", "/v1/responses/input_tokens")
+NATIVE, COUNTING = (
+    "/completion",
+    ("/v1/chat/completions/input_tokens", "/v1/responses/input_tokens"),
+)
 ROUTES = (*GENERATING, *OTHERS, "/apply-template", NATIVE, *COUNTING)
 SCHEMA = {
     "type": "object",
@@ -21,6 +24,18 @@ SCHEMA = {
     "required": ["topic", "score"],
     "additionalProperties": False,
 }
+# Tools and reasoning, marked as Qwen's models mark them.
+TEMPLATE = """
+{%- if tools %}<|im_start|>tools: {{ tools | tojson }}<|im_end|>{% endif %}
+{%- for turn in messages %}<|im_start|>{{ turn.role + '\\n' }}
+{%- if turn.reasoning_content %}<think>{{ turn.reasoning_content }}</think>{% endif %}
+{{- turn.content }}
+{%- for call in turn.tool_calls or [] -%}
+<tool_call>{"name": "{{ call.function.name }}", "arguments": {{
+call.function.arguments | tojson }}}</tool_call>{% endfor %}<|im_end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}
+{%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 TEXT = prose(6000).encode("ascii", "replace").decode()
 ODD = [
     None,
