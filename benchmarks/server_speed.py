@@ -81,8 +81,13 @@ def main():
     }
     with ExitStack() as stack:
         with ThreadPoolExecutor(len(starting)) as pool:
-            started = pool.map(stack.enter_context, starting.values())
-        servers = dict(zip(starting, started, strict=True))
+            started = {key: pool.submit(stack.enter_context, one) for key, one in starting.items()}
+        servers = {"qdiff": started.pop("qdiff").result()}
+        for key, peer in started.items():
+            if peer.exception():
+                print(f"Left out, since {peer.exception()}", flush=True)
+            else:
+                servers[key] = peer.result()
         text = texts.prose().encode("ascii", "replace").decode()
         ids = servers["qdiff"].post("/tokenize", content=text)["tokens"]
 
@@ -92,7 +97,8 @@ def main():
         print("clients   tokens/s  first token, ms: median, p99", flush=True)
         for clients in args.clients:
             ours = timed("qdiff", servers["qdiff"], clients)
-            if theirs := [timed(name, servers[name, clients], clients) for name in args.llama]:
+            names = [name for name in args.llama if (name, clients) in servers]
+            if theirs := [timed(name, servers[name, clients], clients) for name in names]:
                 best = np.max(theirs, 0)[0], *np.min(theirs, 0)[1:]
                 show(clients, "ratio", np.divide(ours, best))
 

@@ -76,6 +76,7 @@ def llama_server(args, command, slots, context):
     server = serving.Client(probe.getsockname()[1], timeout=HOUR)
     program, *own = command.split()
     flags = f"--host 127.0.0.1 --port {server.port} -t {args.threads} -np {slots} --offline"
+    flags += " --seed 0"  # Its /v1/messages takes none from a request.
     words = [program, "-m", args.model, *flags.split(), "-c", str(slots * context), *own]
 
     def is_ready():
