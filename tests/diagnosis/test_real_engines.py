@@ -51,6 +51,13 @@ def test_bf16_activations_beside_another_cache_are_expected(seeded, cache, cause
     assert outcome(found) == ("expected", (cause,))
 
 
+def test_a_q8_0_cache_beside_a_prompt_in_floats_is_expected(path, judge):
+    """From 32 tokens on, a build with BLAS rounds no activations."""
+    with llama_cpp.engine(path, "-fa on -ctk q8_0 -ctv q8_0") as engine:
+        found = judge.diagnose(engine.run(TOKENS[:40], 24))
+    assert found.verdict == "expected"
+
+
 def test_the_noise_of_three_tokens_is_no_bug(smol):
     """Here a third of it lies along the direction of a wrong rotation base."""
     with llama_cpp.engine(smol("BF16"), "-fa on -ctk q8_0 -ctv q8_0") as engine:

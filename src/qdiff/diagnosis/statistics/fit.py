@@ -127,10 +127,16 @@ class RoundingFitter:
         # Sums in f16 share their error only if they are taken in the same order.
         return self._sums_in_half(rounding) and not self._lacks_half_logits(rounding)
 
-    def may_be_noise(self, error: Error, rows: Array) -> bool:
-        """Whether these rows are no further off than 8-bit activations would put them."""
-        noise = self._effects.emulated(EIGHT_BIT, self._calls)
-        return bool(noise and np.median(self._rows(error, noise)[0][rows]) < CLOSE_RATIO)
+    def may_be_noise(self, error: Error, rows: Array | None = None) -> bool:
+        """Whether these rows, or all, are no further off than 8-bit activations would put them."""
+        if not (noise := self._effects.emulated(EIGHT_BIT, self._calls)):
+            return False
+        ratios = self._rows(error, noise)[0]
+        return self._excess(ratios, self._stretches if rows is None else [rows]) < CLOSE_RATIO
+
+    @staticmethod
+    def _excess(ratios: Floats, stretches: Iterable[Array]) -> float:
+        return float(max(np.median(ratios[x]) / _slack(x.sum()) for x in stretches if x.any()))
 
     def may_be_flips(self, error: Error) -> bool:
         """Whether a correct engine's routers could put a mixture this far off."""
@@ -152,21 +158,27 @@ class RoundingFitter:
         """Engines round in several places. Add each rounding that shows in what is still left."""
         shown = [match for match in found[1:] if match.correlated]
         mix = max(shown, key=lambda match: match.correlation, default=None)
+        # Each row counts alike, since a second rounding may show only where the first is idle.
+        weights = 1 / np.maximum(self._effects.noise_units(error), 1e-30)[:, None]
+
+        def alike(a: Error, b: Error) -> float:
+            return correlation(self._effects.whiten(a) * weights, self._effects.whiten(b) * weights)
+
         while mix:
-            left = self._effects.whiten(error - mix.error)
+            left = error - mix.error
             gains = {
-                match: correlation(left, self._effects.whiten(match.error))
+                match: alike(left, match.error)
                 for match in found[1:]
                 if match.correlation > 0 and (match.correlated or not match.rounding.coarse)
             }
             added = max(gains, key=gains.__getitem__)
-            if gains[added] < CORRELATED:
+            if gains[added] < CORRELATED * HINT:
                 return
             large, small = (x.rounding for x in sorted((mix, added), key=lambda x: -x.size))
             name, causes = f"{large.name}, with {small.name}", (*large.causes, *small.causes)
             both = KnownRounding(name, tuple(dict.fromkeys(causes)), large.numerics, common=False)
             wider = self._match(error, both, mix.error + added.error, found[0])
-            if wider.correlation < mix.correlation + MIX_GAIN:
+            if alike(error, wider.error) < alike(error, mix.error) + MIX_GAIN:
                 return
             yield (mix := wider)
 
@@ -199,7 +211,8 @@ class RoundingFitter:
         spared = bool((is_close & (rows < UNROUNDED[1]) & ~idle).any())
         alike = self._correlation(error, emulated)
         needed = self._needed(rounding, ratio, count) * (1 + spared)
-        correlated = alike > needed and alike * ratio < MOST_SLOPE * _slack(count)
+        slope = alike * min(ratio, self._projection.size(error) / size)
+        correlated = alike > needed and slope < MOST_SLOPE * _slack(count)
         if correlated and rounding.coarse:
             mirror = self._effects.mirrored(rounding, self._calls)
             correlated = not mirror or alike - self._correlation(error, mirror) > MIRROR_GAP
@@ -212,12 +225,10 @@ class RoundingFitter:
         are_few = outliers <= 1 + SPOILT_SHARE * len(rows)
         spoilt = size > CHAOTIC and are_few and bool(worst.max() < SPOILT_RATIO)
         sized, nearly = typical and not outliers, typical and correlated and spoilt
-        excess = max(np.median(rows[x]) / _slack(x.sum()) for x in self._stretches if x.any())
-        nearly &= bool(excess < CLOSE_RATIO)
+        excess = self._excess(rows, self._stretches)
+        nearly &= excess < CLOSE_RATIO
         numbers = size, ratio, alike, sized, correlated
-        return RoundingFit(
-            rounding, emulated, *numbers, nearly=nearly, excess=float(excess) / flips
-        )
+        return RoundingFit(rounding, emulated, *numbers, nearly=nearly, excess=excess / flips)
 
     def _correlation(self, a: Error, b: Error) -> float:
         x, y = self._effects.whiten(a), self._effects.whiten(b)

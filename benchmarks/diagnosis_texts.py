@@ -1,0 +1,54 @@
+"""From text alone: real llama-server's samples, and its greedy texts under a wrong flag.
+
+    PYTHONPATH=tests python benchmarks/diagnosis_texts.py MODEL.gguf SAMPLES
+"""
+
+import argparse
+import json
+from collections import Counter
+from itertools import cycle, islice, product
+
+from support import llama_cpp
+
+import qdiff
+
+TOPICS = "Rust", "a tide", "inflation", "a sonnet", "yeast", "a comet", "chess", "a glacier", "DNA"
+FORMS = "What is {}?", "Tell me about {}.", "Explain {} to a child."
+SAMPLERS = (
+    {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},  # llama.cpp's defaults.
+    {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0, "repeat_penalty": 1.1},  # Ollama's.
+    {"temperature": 1.0, "top_k": 0, "top_p": 1, "min_p": 0},  # OpenAI's.
+    {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0},
+)
+WRONG_FLAGS = "--rope-freq-base 1000", "--rope-freq-scale 0.25"
+TOKENS = 24
+
+
+def texts(model, flags, requests):
+    with llama_cpp.serving(model, *flags.split()) as url:
+        for seed, (question, sampler) in enumerate(requests):
+            body = {"messages": [{"role": "user", "content": question}], **sampler}
+            body = json.dumps(body | {"max_tokens": TOKENS, "seed": seed}).encode()
+            reply = json.loads(llama_cpp.fetch(f"{url}/v1/chat/completions", body))
+            yield question, reply["choices"][0]["message"]["content"]
+
+
+def main(model, samples):
+    judge, counts = qdiff.Judge(model, threads=1), Counter()
+    questions = [form.format(topic) for form, topic in product(FORMS, TOPICS)]
+    sampled = list(islice(zip(cycle(questions), cycle(SAMPLERS)), samples))
+    greedy = [(question, {"temperature": 0}) for question in questions[: samples // 20]]
+    for flags, requests in (("", sampled), *((flags, greedy) for flags in WRONG_FLAGS)):
+        for question, text in list(texts(model, flags, requests)) if requests else ():
+            found = judge.diagnose_text(question, text)
+            counts[flags or "sampled", found.verdict, *found.causes] += 1
+            print(flags, found.verdict, *found.causes, repr(text[:60]), flush=True)
+    for outcome, count in counts.items():
+        print(*outcome, count, sep=" | ")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("samples", type=int)
+    main(**vars(parser.parse_args()))
