@@ -98,7 +98,8 @@ def closing_the_gap(a: Side, b: Side, found: PairDiagnosis, commands: Commands) 
         if settings := [SETTINGS[cause][engine].format(commands.model) for cause in causes]:
             steps.append(f"In {engine}, {', and '.join(settings[:2])}.")
     if found.causes and not all(side.setup and side.setup.is_exact for side in (a, b)):
-        steps.append(f"For the same bits everywhere, use `qdiff run exact -m {commands.model}`.")
+        command = f"qdiff run exact -m {commands.model} {commands.prompt}"
+        steps.append(f"`{command}` gives the same bits everywhere.")
     return " ".join(steps) or None
 
 
