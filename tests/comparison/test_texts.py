@@ -34,6 +34,7 @@ def test_two_texts_show_their_fork_its_margin_and_their_presets(model, tmp_path)
     assert margins == pytest.approx([row[a[at]] - row[b[at]], row[b[at]] - row[a[at]]], abs=1e-4)
     cpu, gpu = (run["presets"] for run in found["runs"])
     assert ("candle-cpu" in cpu, "candle-metal" in gpu, set(cpu) & set(gpu)) == (True, True, set())
+    assert found["causes"][0] == "activation-quantization"
     assert "CANDLE_DEQUANTIZE_ALL=1" in found["next_step"]
     assert "under f32" in (tmp_path / "page").read_text()
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import first_difference, shared_length
-from qdiff.comparison.advice import OTHER_KERNELS, Commands, closing_the_gap
+from qdiff.comparison.advice import BISECT, Commands, closing_the_gap
 from qdiff.comparison.causes import ONLY_ORDER, explain
 from qdiff.comparison.results import Pair, Side
 from qdiff.comparison.setups import SetupRunner
@@ -14,6 +14,7 @@ from qdiff.diagnosis.judge import Judge
 from qdiff.diagnosis.pair import same_bits_verdict
 from qdiff.diagnosis.results import PairDiagnosis
 from qdiff.diagnosis.thresholds import FLOAT32_NOISE
+from qdiff.numerics.setup import Setup
 from qdiff.runs.distance import differing_taps, first_broken_position, scores_of
 from qdiff.runs.run import Run
 from qdiff.runs.sizes import why_not_runnable
@@ -45,6 +46,8 @@ class PairJudge:
         if a.setup and b.setup and (explained := explain(a, b, self.runner)):
             return replace(explained, next_step=closing_the_gap(a, b, explained, self.commands))
         found = self._diagnosed(a, b, pair)
+        if found.verdict != "bug" and pair.fork:
+            found = self._by_presets(a, b, found)
         if found.verdict == "expected" and not found.next_step:
             found = replace(found, next_step=closing_the_gap(a, b, found, self.commands))
         return replace(found, evidence=(*_unmeasured(a, b, pair), *found.evidence))
@@ -55,12 +58,24 @@ class PairJudge:
         self.runner.unload()
         return self._judge().compare(a.run, b.run, prompt=self.meant)
 
+    def _by_presets(self, a: Side, b: Side, found: PairDiagnosis) -> PairDiagnosis:
+        """Two texts that two presets give are explained as those presets are."""
+        if not (a.presets and b.presets):
+            return found
+        names = a.presets[0], b.presets[0]
+        first, second = (self.runner.get(Setup.parse(name)) for name in names)
+        if not (explained := explain(first, second, self.runner)):
+            return found
+        summary = f"Emulations give both texts: {names[0]} and {names[1]}. {explained.summary}"
+        evidence = (*explained.evidence, *found.evidence)
+        return replace(explained, summary=summary, sides=found.sides, evidence=evidence)
+
     def _without_reference(self, a: Side, b: Side, pair: Pair) -> PairDiagnosis:
         """What two runs show by themselves."""
         broken = [first_broken_position(side.run) for side in (a, b)]
         if off := tuple(index for index, at in enumerate(broken) if at is not None):
             summary = f"{(a, b)[off[0]].name} has NaN or infinity after position {broken[off[0]]}."
-            return PairDiagnosis("bug", ("overflow",), summary, off, next_step=OTHER_KERNELS)
+            return PairDiagnosis("bug", ("overflow",), summary, off, next_step=BISECT)
         apart = pair.distance.rms_diff
         if apart and not pair.distance.masked and apart <= FLOAT32_NOISE * _spread(a.run):
             return ONLY_ORDER
