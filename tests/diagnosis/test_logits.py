@@ -250,6 +250,13 @@ def test_one_wrong_logit_is_a_bug(path, judge, eight_bit):
     assert "id 516 after position 30" in " ".join(found.evidence)
 
 
+@pytest.mark.parametrize("eight_bit", [False, True])
+def test_one_broken_row_is_a_bug(path, judge, eight_bit):
+    logits = run_of(path, eight_bit=eight_bit).logits
+    logits[30] = logits[30, ::-1].copy()
+    assert outcome(judge.diagnose(Run(TOKENS, logits))) == ("bug", ())
+
+
 def test_logits_that_move_with_the_heads_input_are_no_outliers(smol):
     """In real llama.cpp, 8-bit noise moved ten spellings of `.)` by 17 times the median error."""
     judge, tokens, closer = judge_for(smol("Q8_0")), [504, 1573], 2677

@@ -10,6 +10,7 @@ class Fix:
     ollama: str = ""
     candle: str = ""
     mlx: str = ""
+    transformers: str = ""
 
     def words(self, engine: str | None) -> str:
         """For the engine that a run names, or else for all."""
@@ -18,6 +19,7 @@ class Fix:
             "llama.cpp": self.llama_cpp,
             "candle": self.candle,
             "MLX": self.mlx,
+            "transformers": self.transformers,
         }
         said = (engine or "").lower().replace("llama-", "llama.cpp ")  # As in llama-server.
         named = [name for name in lines if name.lower() in said][:1] or lines
@@ -51,6 +53,8 @@ WIDER_ACTIVATIONS = Fix(
 WIDER_FLOATS = Fix(
     "Compute in float32.",
     llama_cpp="pass `-fa off -ctk f32 -ctv f32`, or `-dev none`",
+    ollama="start the server with `OLLAMA_FLASH_ATTENTION=0`",
     candle="use `DType::F32`",
     mlx="call `model.set_dtype(mx.float32)`",
+    transformers="load with `dtype=torch.float32`",
 )

@@ -16,7 +16,6 @@ from qdiff.diagnosis.statistics.fit import RoundingFit
 from qdiff.diagnosis.statistics.regression import Regression
 from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import (
-    CHAOTIC,
     FEW_OUTLIERS,
     LEAST_PROMISE,
     REPEATED_SHARE,
@@ -176,10 +175,7 @@ def _unexplained(
     if attribution.may_be_flips:
         summary = "No known rounding fits, but a router that flips at a near tie can do as much."
         return replace(found, summary=summary, next_step=attribution.subject.step(RECORD_TAPS))
-    # An engine that is seen to round to 8 bits may do so in places that no emulation has.
-    rounds = any(x.correlated and x.size > CHAOTIC for x in rounding_fits)
-    is_noise = rounds and attribution.fitter.may_be_noise(seen.error)
-    if is_noise or any(map(attribution.fitter.leaves_doubt, rounding_fits)):
+    if attribution.fitter.leaves_doubt(seen.error, rounding_fits):
         summary = "The error has a rounding's size, but not the pattern of a known rounding."
         return replace(found, summary=summary, next_step=wording.more(seen))
     summary = "No known rounding gives this error, and no bug in the catalogue explains it."

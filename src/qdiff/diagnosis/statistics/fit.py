@@ -111,11 +111,28 @@ class RoundingFitter:
                 is_near.setdefault(rounding.kin, 1 / KIN_RATIO < ratio < KIN_RATIO)
         return found if is_settled(found) else self._weigh([*found, *self._mixes(error, found)])
 
-    def leaves_doubt(self, match: RoundingFit) -> bool:
+    def leaves_doubt(self, error: Error, matches: Sequence[RoundingFit]) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
+        if any(map(self._is_near_miss, matches)):
+            return True
+        # An engine can keep any one value in f16, or round to 8 bits in more places than any
+        # emulation, and no list has them all.
+        halves = (x for x in matches if x.rounding.narrow is HALF and x.rounding.common)
+        rounds = any(x.correlated and x.size > CHAOTIC for x in matches)
+        is_small = any(x.excess < RATIOS[1] for x in halves) or (
+            rounds and self.may_be_noise(error)
+        )
+        return is_small and not self._has_broken_row(error)
+
+    def _has_broken_row(self, error: Error) -> bool:
+        """Whether some row is further off than 8-bit activations put any, at their worst."""
+        if self._is_mixture or not (noise := self._effects.emulated(EIGHT_BIT, self._calls)):
+            return False
+        rows, size = self._rows(error, noise)
+        return bool(self._worst(rows, noise, size).max() > ROW_RATIO * SPOILT_RATIO)
+
+    def _is_near_miss(self, match: RoundingFit) -> bool:
         rounding, rows = match.rounding, len(match.error.values)
-        if rounding.narrow is HALF and rounding.common and match.excess < RATIOS[1]:
-            return True  # An engine can keep any one value in f16, and no list has them all.
         if not match.sized or match.excess > RATIOS[1] or (rounding.coarse and not match.tight):
             return False
         if match.correlated or self.is_thin:
