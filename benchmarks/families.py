@@ -74,9 +74,11 @@ def published(path, checkpoint):
 def verdicts(path, build=None):
     texts, tokenizer = paragraphs(), Tokenizer(open_model(path))
     counts, judge = Counter(), qdiff.Judge(path, threads=1)
+    # Prompts start with a template's first token, as chats do, and so share its retracing.
+    start = qdiff.build_prompt(judge.file, tokenizer, text="Hello").ids[0]
     with LlamaCpp(path, "-t 1 -dev none -ub 16", build=build) as engine:
         for index, length in enumerate(LENGTHS):
-            prompt = tokenizer.encode(" ".join(texts[20 + 4 * index :][:12]))[:length]
+            prompt = [start, *tokenizer.encode(" ".join(texts[20 + 4 * index :][:12]))][:length]
             diagnosis = judge.diagnose(engine.run(prompt, 4))
             counts[diagnosis.verdict] += 1
             print(length, diagnosis.verdict, *diagnosis.causes, flush=True)
