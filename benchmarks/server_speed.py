@@ -5,6 +5,7 @@
 Each client streams `--rounds` completions in a row, with llama-server's default sampling. No two
 prompts are alike. qdiff always computes digests. Each `--llama` is timed with a slot for each
 client, and a ratio is to the best of them in its column. Time only a native build.
+Before that, each client sends two requests of `--warm-tokens`.
 All the servers start together, so there must be memory for them.
 Neither speculates: random weights repeat themselves, which would flatter it.
 """
@@ -58,7 +59,7 @@ async def measure(server, args, ids, clients):
         results = await asyncio.gather(*(client(shared) for _ in range(clients)))
         return [one for each in results for one in each]
 
-    await perform([4] * 2 * clients)  # To warm it up.
+    await perform([args.warm_tokens] * 2 * clients)
     start = time.perf_counter()
     firsts, counts = zip(*await perform([args.tokens] * count), strict=True)
     assert set(counts) == {args.tokens}
@@ -72,7 +73,7 @@ def show(clients, name, figures):
 
 def main():
     sizes = {"clients": [1, 8, 32], "rounds": 4, "prompt": 128, "tokens": 128, "top_k": 40}
-    args = arguments(__doc__, peer=True, **sizes)
+    args = arguments(__doc__, peer=True, **sizes, warm_tokens=4)
     context = -(-(args.prompt + args.tokens + 1) // 256) * 256
     starting = {"qdiff": qdiff_server(args, "-c", context, "--no-speculation")} | {
         (command, clients): llama_server(args, command, clients, context)

@@ -243,8 +243,10 @@ def test_no_later_step_needs_a_product_that_was_not_loaded(seeded, shape):
     dry.load, dry.copy = loaded.update, dry.activate
     model = model_on(CudaBackend(dry), seeded(shape))
     model.runner.program(model.runner.graph()).load_kernels()
+    memory = model.runner.backend._memory
     for sequences, tokens in (1, 300), (3, 5), (40, 4), (20, 30):
         model.generate_batch([[n] * tokens for n in range(sequences)], 2)
     used = {launch.source for launch in dry.launches}
     assert {"skinny.cu", "matmul.cu", "matvec.cu"} <= {source.file for source in used}
     assert not {"skinny.cu", "matmul.cu", "matvec.cu"} & {source.file for source in used - loaded}
+    assert model.runner.backend._memory is memory, "the plans were dropped"

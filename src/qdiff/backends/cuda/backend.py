@@ -1,7 +1,8 @@
 """Executes graphs on an NVIDIA GPU."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,13 +18,21 @@ from qdiff.backends.cuda.tables import PageTables
 from qdiff.backends.cuda.tasks import Task
 from qdiff.backends.cuda.weights import WeightStore, aligned, tiled_bytes
 from qdiff.backends.drawing import Drawn, draw_on_host
-from qdiff.backends.interface import PackedRows, Pool, Segment, entry_for, require_kernels
+from qdiff.backends.interface import (
+    OutOfMemory,
+    PackedRows,
+    Pool,
+    Segment,
+    entry_for,
+    require_kernels,
+)
 from qdiff.graph import Graph, Node
 from qdiff.graph.weights import Weights
 from qdiff.numerics.rounding import HALF, INT16
 from qdiff.numerics.sampling import Draw
 
 KEPT_PLANS = 160  # For each graph. A busy server meets most pairs of padded tokens and rows.
+RESERVED_ROWS = 64  # Of logits, in a server.
 OWN_KERNELS = {ops.Route, ops.Convolve, ops.Scan}  # Beside the products, attention and the rows.
 
 
@@ -107,6 +116,8 @@ class CudaBackend:
             sources += [launch.source for launch in plan.launches]
         self.device.activate()
         self.device.load(sources)
+        with suppress(OutOfMemory):  # More memory for a later step would cost every plan so far.
+            self._make_room(Layout(graph, tasks, replace(shape, wanted=RESERVED_ROWS)))
 
     def _make_room(self, layout: Layout) -> None:
         workspace, pinned = self._memory.workspace.size, len(self._memory.pinned)
