@@ -17,6 +17,9 @@
 #include <new>
 #include <system_error>
 
+#ifdef QDIFF_AMX
+#include <sys/syscall.h>
+#endif
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <immintrin.h>
@@ -37,6 +40,21 @@ DECLARE_KERNELS(avx512vnni)
 DECLARE_KERNELS(neon)
 DECLARE_KERNELS(i8mm)
 
+#ifdef QDIFF_AMX
+namespace avx512vnni {
+extern const Kernels kAmxKernels;
+}
+
+// Linux lends a process the tile registers only when it asks.
+static bool may_use_amx() {
+  constexpr unsigned kTilesOfBytes = 3 << 24;
+  constexpr int kAskForState = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTilesOfBytes) == kTilesOfBytes &&
+         syscall(SYS_arch_prctl, kAskForState, kTileData) == 0;
+}
+#endif
+
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable{&scalar::kKernels};
 #if defined(__x86_64__)
@@ -53,7 +71,11 @@ std::vector<const Kernels*> usable_kernels() {
   if (all(saved, kAvx512Registers) &&
       all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     usable.push_back(&avx512::kKernels);
-    if (all(c, bit_AVX512VNNI)) usable.push_back(&avx512vnni::kKernels);
+    if (!all(c, bit_AVX512VNNI)) return usable;
+    usable.push_back(&avx512vnni::kKernels);
+#ifdef QDIFF_AMX
+    if (may_use_amx()) usable.push_back(&avx512vnni::kAmxKernels);
+#endif
   }
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable.push_back(&neon::kKernels);  // Every Apple-silicon Mac has `sdot`.

@@ -201,16 +201,24 @@ INLINE void fetch_tokens(Quantized x, int g) {
   fetch(x.scales);
 }
 
+// Whether `D` goes through a chunk's groups in its own way.
+template <class D>
+constexpr bool kAddsGroups = false;
+
 template <class D, int T>
 INLINE void multiply_unpacked(const Unpacked<D>& weights, int groups, Quantized x, Floats* totals,
                               Lookahead& ahead) {
   Floats chunk[T][kRowVectors] = {};
-  for (int g = 0; g < groups; g++) {
-    ahead.advance();
-    fetch_tokens<D, T>(x.at(0, T), g);
-    const auto& group = weights.groups[g];
-    const auto codes = [&](int step, int v) INLINE_LAMBDA { return group.operands[step][v]; };
-    add_group<D>(codes, group.scales, group.minimums, x, g, chunk);
+  if constexpr (kAddsGroups<D>) {
+    D::add_groups(weights, groups, x, chunk, ahead);
+  } else {
+    for (int g = 0; g < groups; g++) {
+      ahead.advance();
+      fetch_tokens<D, T>(x.at(0, T), g);
+      const auto& group = weights.groups[g];
+      const auto codes = [&](int step, int v) INLINE_LAMBDA { return group.operands[step][v]; };
+      add_group<D>(codes, group.scales, group.minimums, x, g, chunk);
+    }
   }
   UNROLL for (int t = 0; t < T; t++) {
     UNROLL for (int v = 0; v < kRowVectors; v++) totals[t * kPanelTiles + v] += chunk[t][v];
