@@ -20,18 +20,18 @@ import qdiff
 from qdiff.making.seeded import write_seeded
 
 MODELS = ["1b-Q4_K_M", "1b-Q8_0", "8b-Q4_K_M", "8b-Q8_0"]
-PROMPT, GENERATED, DEPTHS, REPETITIONS = 512, 128, (0, 4096), 3
+GENERATED, DEPTHS, REPETITIONS = 128, (0, 4096), 3
 
 
-def time_llama_cpp(bench, path, depths, rates):
-    sizes = "-p", PROMPT, "-n", GENERATED, "-d", ",".join(map(str, depths)), "-r", REPETITIONS
+def time_llama_cpp(bench, path, prompt, depths, rates):
+    sizes = "-p", prompt, "-n", GENERATED, "-d", ",".join(map(str, depths)), "-r", REPETITIONS
     command = [bench, "-m", path, "-ngl", 99, "-fa", "on", "-o", "json", *sizes]
     printed = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
     for test in json.loads(printed):
         rates["prefill" if test["n_prompt"] else "decode", test["n_depth"]] += test["samples_ts"]
 
 
-def time_qdiff(model, session, depths, rates):
+def time_qdiff(model, session, prompt, depths, rates):
     """As llama-bench does: random tokens, after a warm-up. Every call's logits reach the host."""
     rng = np.random.default_rng(0)
     for depth in depths:
@@ -39,7 +39,8 @@ def time_qdiff(model, session, depths, rates):
         session.keep_prefix([])
         if context:  # A hybrid keeps a snapshot at the last page end of a prompt that it continues.
             model.generate([*context, 0], 1, session=session)
-        for phase, shape in {"prefill": (1, PROMPT), "decode": (GENERATED, 1)}.items():
+        phases = {"prefill": (1, prompt)} if prompt else {}
+        for phase, shape in (phases | {"decode": (GENERATED, 1)}).items():
             for repetition in range(1 + REPETITIONS):
                 calls = rng.integers(model.vocabulary_size, size=shape).tolist()
                 assert session.keep_prefix(context) == depth
@@ -55,11 +56,11 @@ def measure(name, arguments):
     if not path.exists():
         write_seeded(path, *name.split("-"))
     model = qdiff.load(path, "exact@cuda")
-    session = model.session(max(arguments.depths) + PROMPT)
+    session = model.session(max(arguments.depths) + max(arguments.prompt, GENERATED))
     ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(arguments.rounds):
-        time_qdiff(model, session, arguments.depths, ours)
-        time_llama_cpp(arguments.llama_bench, path, arguments.depths, theirs)
+        time_qdiff(model, session, arguments.prompt, arguments.depths, ours)
+        time_llama_cpp(arguments.llama_bench, path, arguments.prompt, arguments.depths, theirs)
     for (phase, depth), rates in ours.items():
         a, b = statistics.median(rates), statistics.median(theirs[phase, depth])
         print(f"| {name} | {phase} | {depth:,} | {a:,.0f} | {b:,.0f} | {a / b:.2f} |", flush=True)
@@ -77,6 +78,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--depths", nargs="+", type=int, default=DEPTHS)
+    parser.add_argument("--prompt", type=int, default=512, help="0 times only the decode")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     print("| model | phase | depth | qdiff | llama.cpp | ratio |\n|---|---|--:|--:|--:|--:|")

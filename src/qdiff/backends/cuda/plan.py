@@ -25,7 +25,7 @@ from qdiff.numerics import exact
 PADDED = (0, 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 # By the most tokens of a step, the share of L1 that its kernels take as they overlap. Larger
 # kernels gain nothing from starting early, and would spread unevenly.
-OVERLAPS = (products.FEW_TOKENS, 14), (64, 43)
+OVERLAPS = (products.FEW_TOKENS, 14), (8, 43)
 DIRECT_BYTES = 4 << 20  # Kernels write outputs up to this size straight into the host's memory.
 
 

@@ -118,7 +118,7 @@ class WeightStore:
             for first, rows in weights.slabs():
                 if staging.size < rows.nbytes:
                     device.synchronize()
-                    staging = device.allocate(rows.nbytes, "the weights", LESS_MEMORY)
+                    staging = device.allocate(rows.nbytes, "loading weights", LESS_MEMORY)
                 device.upload(staging.address, rows)
                 tiles = address + tiled_bytes(held, first, columns)
                 device.launch([self.repack(tiles, staging.address, held, len(rows), columns)])
