@@ -1,5 +1,6 @@
 """The commands as real processes, with what differs by system. `.ci/variant windows` runs these."""
 
+import datetime
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import qdiff
 from qdiff import host
 from qdiff.errors import QdiffError
 from qdiff.storage import replacing
+from qdiff.text.chat import render
 
 PROMPT = "Grüße, 世界"
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="only Windows behaves so")
@@ -67,6 +69,11 @@ def test_the_server_gives_the_librarys_text(model):
         answer = server.post("/v1/completions", prompt=[1, 2, 3], max_tokens=4, temperature=0)
         assert answer["choices"][0]["text"] == expected
         assert server.chat(PROMPT)["usage"]["completion_tokens"]
+
+
+def test_a_template_writes_the_same_date_on_every_system():
+    template = "{{ strftime_now('%-d %b %Y, 100%%-') }}"
+    assert render(template, [], date=datetime.date(2025, 3, 4)) == "4 Mar 2025, 100%-"
 
 
 def test_a_quoted_path_comes_back_whole(model):

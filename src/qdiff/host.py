@@ -6,6 +6,7 @@ The template's process loads this file by itself, so it imports only the standar
 import errno
 import io
 import math
+import mmap
 import os
 import shlex
 import signal
@@ -93,6 +94,26 @@ def default_floats() -> Iterator[None]:
 
     with _native.DefaultFloats():
         yield
+
+
+def drop_pages(pages: mmap.mmap, start: int, end: int) -> None:
+    """Take these bytes of a file's mapping out of memory. Windows does when it needs room."""
+    if sys.platform != "win32":
+        first = start - start % mmap.PAGESIZE
+        pages.madvise(mmap.MADV_DONTNEED, first, end - first)
+
+
+def ollama_stores() -> list[Path]:
+    """The user's own, then the Linux service's, as its installer and as distributions set it."""
+    services = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama") * (sys.platform == "linux")
+    return [Path(folder).expanduser() for folder in ("~/.ollama/models", *services)]
+
+
+def date_format(pattern: str) -> str:
+    """For `strftime`. Windows spells the flag that drops a leading zero differently."""
+    if sys.platform == "win32":
+        return "%%".join(part.replace("%-", "%#") for part in pattern.split("%%"))
+    return pattern
 
 
 def _sysctl(name: str) -> str:

@@ -19,6 +19,7 @@ from qdiff.errors import QdiffError
 from qdiff.files.header import HeaderError, Strings, TensorEntry, read_header
 from qdiff.files.shards import shard_paths
 from qdiff.files.tensor import Tensor
+from qdiff.host import drop_pages
 
 T = TypeVar("T")
 _Required = enum.Enum("_Required", "REQUIRED")
@@ -174,10 +175,9 @@ class MappedFile:
 
     def release(self, part: Bytes) -> None:
         start = part.ctypes.data - self.bytes.ctypes.data
-        if part.size and 0 <= start < len(self.bytes) and hasattr(mmap, "MADV_DONTNEED"):
+        if part.size and 0 <= start < len(self.bytes):
             # Neighbours on the first and last page lose nothing: the mapping is read-only.
-            before = start % mmap.PAGESIZE
-            self.pages.madvise(mmap.MADV_DONTNEED, start - before, before + part.nbytes)
+            drop_pages(self.pages, start, start + part.nbytes)
 
 
 def _unreadable(path: Path, error: OSError) -> QdiffError:

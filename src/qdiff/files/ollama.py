@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from qdiff.errors import QdiffError
+from qdiff.host import ollama_stores
 
 _REGISTRY, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _LAYER = "application/vnd.ollama.image."
@@ -14,9 +15,7 @@ _LAYER = "application/vnd.ollama.image."
 def _stores() -> list[Path]:
     if folder := os.environ.get("OLLAMA_MODELS"):
         return [Path(folder).expanduser()]
-    # The user's own, then those of the Linux service as its installer and as distributions set it.
-    folders = "~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama"
-    return [Path(folder).expanduser() for folder in folders]
+    return ollama_stores()
 
 
 def _short(name: str) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from qdiff.arrays import Array
 from qdiff.errors import QdiffError
+from qdiff.host import drop_pages
 
 IN_MEMORY_BYTES = 1 << 26  # A longer array goes to a scratch file.
 BLOCK_BYTES = 1 << 23
@@ -90,7 +91,6 @@ def _release(part: Array) -> None:
     if not isinstance(owner, memoryview) or not isinstance(pages := owner.obj, mmap.mmap):
         return
     # A caller's own writable mapping may be private, and would lose its changes.
-    if (owner.readonly or isinstance(pages, _ScratchPages)) and hasattr(mmap, "MADV_DONTNEED"):
+    if owner.readonly or isinstance(pages, _ScratchPages):
         start = part.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
-        first = max(0, start - start % mmap.PAGESIZE - READ_AROUND)
-        pages.madvise(mmap.MADV_DONTNEED, first, start - first + part.nbytes)
+        drop_pages(pages, max(0, start - READ_AROUND), start + part.nbytes)

@@ -58,7 +58,8 @@ def _answer(line: bytes, compiled: Callable[[str], Any], host: Any) -> dict[str,
         request = json.loads(line)
         host.limit_time(request["seconds"])
         now = datetime.datetime.fromisoformat(request["date"])
-        variables = {"strftime_now": now.strftime} | request["variables"]
+        dated = {"strftime_now": lambda format: now.strftime(host.date_format(format))}
+        variables = dated | request["variables"]
         text = compiled(request["template"]).render(variables)
         most = request["added_characters"] + 2 * len(line)
         if len(text) > most:
