@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from support.skips import needs_posix
 
 from qdiff.errors import QdiffError
 from qdiff.sources import from_hub, resolve
@@ -173,6 +174,7 @@ def test_what_the_hub_lacks_is_named(name, cause, hub):
         ("https://huggingface.co/a/b/resolve/main/m.gguf", "is a URL"),
     ],
 )
+@needs_posix
 def test_a_path_that_is_no_file_is_named(name, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))

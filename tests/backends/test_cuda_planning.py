@@ -101,7 +101,7 @@ def test_every_kernel_is_launched_and_compiles(capability, seeded):
 
     kernel = re.compile(r"^KERNEL\(.*?\)\s+(\w+)", re.MULTILINE)
     written = {
-        k for path in compiler.KERNELS.glob("*.cu") for k in kernel.findall(path.read_text())
+        k for path in compiler.KERNELS.glob("*.cu") for k in kernel.findall(path.read_text("utf-8"))
     }
     assert {launch.kernel for launch in launches} == written
     assert_compiles(launches, dry)

@@ -1,6 +1,4 @@
 import json
-import os
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -160,7 +158,7 @@ def test_a_refusal_and_a_crash_are_each_one_line(seeded):
     with pytest.raises(qdiff.QdiffError, match=r"no device CUDA7, only .*CPU"):
         llama_cpp.engine(seeded(), "-dev CUDA7")
     engine = llama_cpp.engine(seeded())
-    os.kill(engine._child.pid, signal.SIGKILL)
+    engine._child.kill()
     with pytest.raises(qdiff.QdiffError, match=r"llama\.cpp crashed"):
         engine.run(IDS)
     with pytest.raises(qdiff.QdiffError, match="closed"):

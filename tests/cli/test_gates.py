@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.command_line import qdiff as command
+from support.skips import needs_posix
 
 import qdiff
 from qdiff import QdiffError, Run
@@ -73,7 +74,10 @@ def test_a_judge_does_not_call_a_shorter_run_identical(path, run):
     assert f"stops after {len(run.tokens) - 6} tokens" in found.summary
 
 
-@pytest.mark.parametrize("spelling", ["same", "relative", "symlink", "hard link", "new folder"])
+@pytest.mark.parametrize(
+    "spelling",
+    ["same", "relative", pytest.param("symlink", marks=needs_posix), "hard link", "new folder"],
+)
 def test_no_output_replaces_an_input(path, run, tmp_path, monkeypatch, spelling):
     monkeypatch.chdir(tmp_path)
     model, saved, text = (tmp_path / name for name in ("m.gguf", "run.npz", "text.txt"))

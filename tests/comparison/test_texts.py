@@ -36,7 +36,7 @@ def test_two_texts_show_their_fork_its_margin_and_their_presets(model, tmp_path)
     assert ("candle-cpu" in cpu, "candle-metal" in gpu, set(cpu) & set(gpu)) == (True, True, set())
     assert found["causes"][0] == "activation-quantization"
     assert "CANDLE_DEQUANTIZE_ALL=1" in found["next_step"]
-    assert "under f32" in (tmp_path / "page").read_text()
+    assert "under f32" in (tmp_path / "page").read_text("utf-8")
 
 
 ANSWER = 'You ask "Hi there"?\n\n  {"a": 1}'
@@ -65,7 +65,7 @@ def test_a_text_is_read_without_what_its_program_printed_around_it(model, tmp_pa
 def test_a_text_may_be_json_and_needs_its_prompt(seeded, tmp_path):
     (tmp_path / "a.txt").write_text('{"name": "Rust"}')
     assert qdiff.load_run(tmp_path / "a.txt", seeded(), prompt="Hi").text == '{"name": "Rust"}'
-    (tmp_path / "a.txt").write_text("Rust\xa0is")
+    (tmp_path / "a.txt").write_text("Rust\xa0is", "utf-8")
     assert (
         "copied from a page" in qdiff.load_run(tmp_path / "a.txt", seeded(), prompt="Hi").remarks[0]
     )

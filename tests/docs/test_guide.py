@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import checkpoints, peers
+from support.skips import needs_posix
 from support.texts import prose
 
 import qdiff
 from qdiff.cli import main
 
 DOCS = Path(__file__).parents[2] / "docs"
-JOBS = re.split(r"^## ", (DOCS / "guide.md").read_text(), flags=re.MULTILINE)[1:]
+JOBS = re.split(r"^## ", (DOCS / "guide.md").read_text("utf-8"), flags=re.MULTILINE)[1:]
 
 
 def blocks(text):
@@ -25,11 +26,11 @@ def blocks(text):
 
 @pytest.fixture
 def folder(seeded, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(peers.program("llama-server")).parent), os.pathsep)
     for name, quantization in ("", "Q8_0"), ("-Q4_K_M", "Q4_K_M"), ("-BF16", "BF16"):
         (tmp_path / f"model{name}.gguf").symlink_to(seeded("llama", quantization))
     (tmp_path / "text.txt").write_text(prose(2500))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(Path(peers.program("llama-server")).parent), os.pathsep)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("QDIFF_CACHE", str(tmp_path / "cache"))
     return tmp_path
@@ -56,7 +57,9 @@ def test_the_guides_examples_do_what_it_says(job, folder, capsys):
 
 
 def snippet(marker):
-    return next(code for _, code in blocks((DOCS / "capture.md").read_text()) if marker in code)
+    return next(
+        code for _, code in blocks((DOCS / "capture.md").read_text("utf-8")) if marker in code
+    )
 
 
 def test_the_lines_for_pytorch_write_a_run_file(tmp_path, monkeypatch):
@@ -69,6 +72,7 @@ def test_the_lines_for_pytorch_write_a_run_file(tmp_path, monkeypatch):
     assert np.array_equal(run.logits, model(ids).logits[0].float().detach())
 
 
+@needs_posix
 def test_the_lines_for_c_write_a_run_file(tmp_path):
     call = "save_run(stdout, (int32_t[]){5, 6, 7}, 3, (float[]){1, 2, 3, -4.5}, 2, 2)"
     (tmp_path / "main.c").write_text(f"{snippet('save_run')}int main(void) {{ {call}; }}")

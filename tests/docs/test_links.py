@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted((ROOT / "docs").glo
 
 
 def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
 
 
 def anchors(page):
@@ -28,6 +28,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_pages_that_the_code_names_exist():
     sources = [*(ROOT / "src").rglob("*.py"), *(ROOT / "benchmarks").glob("*.py")]
-    named = {page for path in sources for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    named = {
+        page for path in sources for page in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))
+    }
     assert named
     assert [page for page in named if not (ROOT / page).exists()] == []

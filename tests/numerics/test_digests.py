@@ -76,7 +76,7 @@ def test_smollm2s_digests_never_change(backend, smol, quantization):
 
 
 def test_the_readmes_command_prints_the_readmes_digest_on_smollm2(capsys):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
     command = re.search(r"^qdiff (run .* --digest)$", readme, re.MULTILINE)[1]
     assert main(shlex.split(command)) == 0
     assert f"`{capsys.readouterr().out.splitlines()[-1]}`" in readme

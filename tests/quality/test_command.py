@@ -35,7 +35,7 @@ def test_reports_label_emulation_and_keep_names_as_text(command, capsys, tmp_pat
     page = tmp_path / "new" / "page.html"
     flags = "--prompts", tmp_path / "prompts", "--raw", "-n", 3, "--html", page
     assert command("candle-metal", "exact", *flags) == 0
-    printed, html = capsys.readouterr().out, page.read_text()
+    printed, html = capsys.readouterr().out, page.read_text("utf-8")
     assert r"<b>[red]\x1b candle-metal*" in printed
     assert r"&lt;b&gt;[red]\x1b candle-metal*" in html
     for report in printed, html:

@@ -12,6 +12,7 @@ import pytest
 from support.command_line import qdiff as qdiff_command
 from support.loads import CHAT, COMPLETIONS, ROUTES
 from support.serving import command, serving, wait_until
+from support.skips import needs_posix
 
 from qdiff.server import limits
 
@@ -136,6 +137,7 @@ def test_clients_that_stall_are_dropped(model, monkeypatch):
             assert server.metric('qdiff_tokens_total{kind="generated"}') < 2000
 
 
+@needs_posix
 def test_sigterm_lets_an_answer_end_and_no_prompt_is_logged(path, tmp_path):
     body = ENDLESS | {"prompt": "my secret", "max_tokens": 1000}
     with (tmp_path / "log").open("w") as log, command("-m", path, "-t", 1, stderr=log) as server:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from support import peers
+from support.skips import needs_posix
 
 import qdiff
 from qdiff.cli import main
@@ -32,6 +33,7 @@ else:
 """
 
 
+@needs_posix
 def test_a_peer_is_reported_at_its_best_settings_for_each_phase(seeded, tmp_path):
     peer = tmp_path / "llama-bench"
     peer.write_text(f"#!{sys.executable}{STAND_IN}")

@@ -21,7 +21,7 @@ def haproxy(one, two):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         front = Client(probe.getsockname()[1])
     ports = {"8080": front.port, "8081": one.port, "8082": two.port}
-    text = re.search(r"```haproxy\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+    text = re.search(r"```haproxy\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1]
     with tempfile.NamedTemporaryFile("w") as file:
         file.write(re.sub("808[012]", lambda port: str(ports[port[0]]), text))
         file.flush()

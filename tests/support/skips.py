@@ -1,7 +1,17 @@
 """The last line of a test run: what was skipped, and how to run it."""
 
+import ctypes
 import re
+import sys
 from collections import Counter
+
+import pytest
+
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="this is not how Windows does it")
+limits_memory = pytest.mark.skipif(
+    sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"),
+    reason="Wine accepts a limit on memory, and does not enforce it",
+)
 
 # The first pattern that a skip's reason matches says what the test lacks, and how to get that.
 WANTS = (

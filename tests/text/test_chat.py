@@ -7,6 +7,7 @@ from unittest import mock
 import jinja2
 import pytest
 from support import peers
+from support.skips import limits_memory
 
 from qdiff.errors import QdiffError
 from qdiff.text import chat
@@ -111,7 +112,7 @@ def test_a_template_cannot_reach_files_or_python(template, cause, tmp_path):
     secret = tmp_path / "secret"
     secret.write_text("secret")
     with pytest.raises(QdiffError, match=cause):
-        chat.render(template.replace("SECRET", str(secret)), HELLO)
+        chat.render(template.replace("SECRET", secret.as_posix()), HELLO)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +123,12 @@ def test_a_template_cannot_reach_files_or_python(template, cause, tmp_path):
             "second",
         ),
         ("{{ 9 ** (9 ** 9) }}", "second"),
-        ("{{ ('a' * 1000000000) | length }}{{ messages[0].role * 1000000000 }}", "memory"),
-        ("{{ messages[0].role.ljust(1000000000) }}", "memory"),
+        pytest.param(
+            "{{ ('a' * 1000000000) | length }}{{ messages[0].role * 1000000000 }}",
+            "memory",
+            marks=limits_memory,
+        ),
+        pytest.param("{{ messages[0].role.ljust(1000000000) }}", "memory", marks=limits_memory),
         ("{{ messages[0].role * 1000000 }}", "characters"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% if %}", "Expected an expression"),
@@ -142,6 +147,7 @@ def test_a_long_message_is_within_the_limits():
     assert chat.render("{{ messages[0].content }}", [{"role": "user", "content": text}]) == text
 
 
+@limits_memory
 def test_threads_get_their_own_texts_while_others_break_the_limits():
     template = "{{ messages[0].content * times }}"
 

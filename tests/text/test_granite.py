@@ -17,7 +17,7 @@ REPO = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 def test_granites_ids_are_those_of_its_tokenizer_json():
     path = download(REPO, "tokenizer.json")
-    config = json.loads(download(REPO, "tokenizer_config.json").read_text())
+    config = json.loads(download(REPO, "tokenizer_config.json").read_text("utf-8"))
     header = {
         "general.architecture": "granitemoe",
         "tokenizer.ggml.model": "gpt2",
