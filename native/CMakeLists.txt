@@ -46,7 +46,6 @@ endif()
 if(WIN32)
   set_target_properties(_native PROPERTIES SUFFIX .pyd)
   target_link_libraries(_native PRIVATE ${Python_INCLUDE_DIR}/../libs/python3.lib)
-  target_link_options(_native PRIVATE -s)
 elseif(APPLE)
   target_link_options(_native PRIVATE LINKER:-undefined,dynamic_lookup)  # Python's own symbols.
 else()

@@ -9,4 +9,5 @@ file(TO_CMAKE_PATH "${folder}" folder)
 find_program(ZIG zig PATHS "${folder}" NO_DEFAULT_PATH REQUIRED)
 set(CMAKE_CXX_COMPILER "${ZIG}" c++ --target=${QDIFF_TARGET})
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # Zig's linker cannot list what it read.
-string(APPEND CMAKE_CXX_FLAGS_INIT " -g0")  # Zig's default is debugging information.
+# Zig compiles its C++ library anew for each choice of these, so CMake's trials make the same one.
+string(APPEND CMAKE_CXX_FLAGS_INIT " -O2 -g0 -s")
