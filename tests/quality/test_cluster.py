@@ -38,8 +38,9 @@ def test_a_worker_killed_midway_changes_no_bit(quality_job, cluster, journals):
     killed_at = []
 
     def kill_midway(label, done, total):
+        # Best while both nodes work. Ray reports that late, and on a fast machine never.
         both_busy = not ray.available_resources().get("CPU")
-        if done >= total // 3 and both_busy and not killed_at:
+        if done >= (1 if both_busy else 2) * total // 3 and not killed_at:
             kill_node()
             killed_at.append(done)
 
