@@ -16,12 +16,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+from batches import SAMPLED
 
 import qdiff
 from qdiff.making.seeded import write_seeded
 
 MODELS = ["1b-Q4_K_M", "1b-Q8_0", "8b-Q4_K_M", "8b-Q8_0"]
 PROMPT, GENERATED, REPETITIONS = 512, 64, 3
+SEQUENCES = 1, 4, 16, 64
 
 
 def time_llama_cpp(bench, path):
@@ -44,6 +46,14 @@ def time_qdiff(session, shape, vocabulary):
     return statistics.median(rates[1:])
 
 
+def time_batch(model, sequences):
+    """Sampled and digested, from prompts of one token."""
+    for generated in 2, GENERATED:
+        start = time.perf_counter()
+        model.generate_batch([[i] for i in range(sequences)], generated, ignore_eos=True, **SAMPLED)
+    return sequences * GENERATED / (time.perf_counter() - start)
+
+
 def memory_in_use():
     if not shutil.which("nvidia-smi"):
         return float("nan")
@@ -52,19 +62,21 @@ def memory_in_use():
 
 
 def measure(bench, path):
-    model = qdiff.load(path, "exact@webgpu")
+    model = qdiff.load(path, "exact@webgpu", speculate=False)
     session = model.session(PROMPT)
     ours = [time_qdiff(session, x, model.vocabulary_size) for x in ((1, PROMPT), (GENERATED, 1))]
     sizes = [f"{size / 1e9:.2f}" for size in (path.stat().st_size, memory_in_use())]
     pairs = zip(ours, time_llama_cpp(bench, path), strict=True)
-    return [path.stem, *(f"{a:,.0f} | {b:,.0f} | {a / b:.2f}" for a, b in pairs), *sizes]
+    rates = [f"{a:,.0f} | {b:,.0f} | {a / b:.2f}" for a, b in pairs]
+    return [path.stem, *rates, *sizes, *(f"{time_batch(model, n):,.0f}" for n in SEQUENCES)]
 
 
 def main(bench, folder, *names):
     print(
-        "| model | prefill | llama.cpp | ratio | decode | llama.cpp | ratio | file, GB | GPU, GB |"
+        "| model | prefill | llama.cpp | ratio | decode | llama.cpp | ratio | file, GB | GPU, GB |",
+        *(f"{count} sequences |" for count in SEQUENCES),
     )
-    print("|---" + "|--:" * 8 + "|")
+    print("|---" + "|--:" * (8 + len(SEQUENCES)) + "|")
     for name in names or MODELS:
         path = Path(folder) / f"{name}.gguf"
         if not path.exists():

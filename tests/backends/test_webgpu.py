@@ -116,11 +116,12 @@ def test_a_real_gpus_tiles_give_the_same_bits(backend, rng):
     x = build.input("x", 4640)  # More chunks than slices, and then part of one.
     q, k = (build.matmul(n, x, seeded_tensor(n, "Q8_0", (64, 4640)), None, 1) for n in "qk")
     graph = build.graph(build.node("y", ops.Attention(0, 2, 2, 32, 0.2), q, k, q))
-    inputs = rng.standard_normal((20, 4640), np.float32)
+    inputs = rng.standard_normal((73, 4640), np.float32)
 
     def outputs(backend):
-        cache, program = new_cache(backend, graph, 20), backend.compile(graph)
-        steps = ((inputs[at : at + n], Segment(cache, at, n, n)) for at, n in ((0, 17), (17, 3)))
+        cache, program = new_cache(backend, graph, 73), backend.compile(graph)
+        runs = (0, 65), (65, 7), (72, 1)  # One for each tile.
+        steps = ((inputs[at : at + n], Segment(cache, at, n, n)) for at, n in runs)
         return np.vstack([program.run({"x": x}, [segment])["y"] for x, segment in steps])
 
     assert_same_bits(outputs(backend), outputs(NumpyBackend()))

@@ -33,6 +33,22 @@ def _require(limits, name, value):
         raise GPUError(f"{value} is over {name}, which is {limits[name]}")
 
 
+class Handle:
+    """What wgpu's C functions take for an object."""
+
+    @property
+    def _internal(self):
+        return self
+
+
+class Group(Handle, dict):
+    pass
+
+
+class Pipeline(Handle, shaders.Shader):
+    pass
+
+
 class Buffer:
     def __init__(self, size):
         self.size = size
@@ -72,7 +88,7 @@ def _copy(data, buffer, offset):
     buffer.bytes[offset : offset + len(data)] = data
 
 
-class Encoder:
+class Encoder(Handle):
     """It is its own compute pass."""
 
     def __init__(self, limits):
@@ -90,7 +106,7 @@ class Encoder:
     def set_pipeline(self, shader):
         self._shader = shader
 
-    def set_bind_group(self, index, group):
+    def set_bind_group(self, index, group, offset_count=0, offsets=None):
         self._groups[index] = group
 
     def dispatch_workgroups(self, x, y=1, z=1):
@@ -118,7 +134,7 @@ class Device:
 
     def create_shader_module(self, code):
         try:
-            return shaders.Shader(code)
+            return Pipeline(code)
         except shaders.Refused as error:
             raise GPUError(error) from error
 
@@ -136,7 +152,7 @@ class Device:
         return bind_group_layouts
 
     def create_bind_group(self, layout, entries):
-        return {entry["binding"]: entry["resource"]["buffer"] for entry in entries}
+        return Group({entry["binding"]: entry["resource"]["buffer"] for entry in entries})
 
     def create_command_encoder(self):
         return Encoder(self.limits)
@@ -155,6 +171,14 @@ class Adapter:
 
 
 gpu = SimpleNamespace(enumerate_adapters_sync=lambda: [Adapter()])
+sys.modules["wgpu.backends.wgpu_native"] = SimpleNamespace(
+    ffi=SimpleNamespace(NULL=None),
+    lib=SimpleNamespace(
+        wgpuComputePassEncoderSetPipeline=Encoder.set_pipeline,
+        wgpuComputePassEncoderSetBindGroup=Encoder.set_bind_group,
+        wgpuComputePassEncoderDispatchWorkgroups=Encoder.dispatch_workgroups,
+    ),
+)
 sys.modules["wgpu.backends.wgpu_native.extras"] = SimpleNamespace(
     set_instance_extras=lambda backends: None
 )

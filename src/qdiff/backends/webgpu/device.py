@@ -189,6 +189,23 @@ def adapters(driver: str | None) -> list[Adapter]:
 open_device = functools.cache(Device)
 
 
+@functools.cache
+def native_calls() -> tuple[Any, Any, Any, Any]:
+    """The three C calls that record a dispatch, and a null pointer.
+
+    wgpu's wrappers around them take longer than a fast GPU does over the dispatch. Nothing is lost
+    without them, since a pass's errors come out when its encoder is finished.
+    """
+    from wgpu.backends.wgpu_native import ffi, lib
+
+    return (
+        lib.wgpuComputePassEncoderSetPipeline,
+        lib.wgpuComputePassEncoderSetBindGroup,
+        lib.wgpuComputePassEncoderDispatchWorkgroups,
+        ffi.NULL,
+    )
+
+
 def _wgpu() -> Any:
     try:
         import wgpu

@@ -22,6 +22,7 @@ from qdiff.graph.weights import Weights
 from qdiff.numerics.exact import BLOCK
 
 BLOCK_BYTES = 80  # A quantized block of activations; see rows.wgsl.
+SOME_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,27 @@ class Tile:
     slices: int
     rows: int
     tokens: int
+    unrolled: bool = False  # Over a chunk's blocks.
 
 
 @dataclass(frozen=True)
 class Tuning:
     """How the kernels share out their work. No choice here changes a bit under `exact`."""
 
-    few_tokens: int
-    few: Tile  # For products of up to `few_tokens`.
+    one: Tile  # For products of a token or two, and for slots of experts that go alone.
+    some: Tile  # For products that would give `many` too few workgroups.
     many: Tile
-    unrolled: bool
+    unrolled: bool  # Attention's loops.
+
+    def tile(self, tokens: int) -> Tile:
+        if 2 * tokens <= self.some.tokens or tokens == 1:
+            return self.one
+        return self.some if tokens <= SOME_TOKENS else self.many
 
 
-HARDWARE = Tuning(8, Tile(16, 16, 1, 1), Tile(64, 1, 2, 8), unrolled=True)
+HARDWARE = Tuning(Tile(8, 16, 1, 1, True), Tile(16, 16, 1, 4, True), Tile(64, 1, 4, 4), True)
 # A software adapter pays for every load and every idle thread, and compiles slowly.
-SOFTWARE = Tuning(1, Tile(16, 2, 2, 1), Tile(16, 1, 4, 2), unrolled=False)
+SOFTWARE = Tuning(Tile(16, 2, 2, 1), Tile(16, 1, 4, 2), Tile(16, 1, 4, 2), False)
 
 
 @dataclass(frozen=True)

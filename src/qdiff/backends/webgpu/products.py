@@ -26,7 +26,7 @@ def matmul(planner: Planner, node: Node, op: ops.MatMul) -> Iterator[Launch]:
 
     def spread(step: Step, rows: int) -> tuple[Tile, int, int]:
         tokens = step.count(values["y"].rows)
-        tile = tuning.few if tokens <= tuning.few_tokens else tuning.many
+        tile = tuning.tile(tokens)
         return tile, ceil_div(tokens, tile.tokens), rows
 
     return _products(planner, op, values, {"pitch": pitch(node.width)}, spread)
@@ -43,8 +43,8 @@ def experts(planner: Planner, node: Node, op: ops.ExpertMatMul) -> Iterator[Laun
     def spread(step: Step, rows: int = 0) -> tuple[Tile, int, int]:
         tokens = step.count(x.rows)
         slots = tokens * used
-        if tokens <= tuning.few_tokens or slots < SORTED_SLOTS * op.experts:
-            return tuning.few, slots, op.rows
+        if tokens < many.tokens or slots < SORTED_SLOTS * op.experts:
+            return tuning.one, slots, op.rows
         return many, min(slots, slots // many.tokens + op.experts), op.rows
 
     def sort(step: Step) -> tuple[Options, Grid]:
@@ -85,13 +85,12 @@ def _products(
 
     From a step and the buffer's rows, `spread` gives a tile, how many, and the rows that each has.
     """
-    matrix, tuning = planner.matrices[op.weights], planner.tuning
+    matrix = planner.matrices[op.weights]
     fixed = {"exact": planner.exact, "routed": "routes" in values, **_format_options(op.weights)}
 
     def configure(own_rows: int, step: Step) -> tuple[Options, Grid]:
         tile, count, rows = spread(step, own_rows)
-        options = fixed | asdict(tile) | {"unrolled": tuning.unrolled and tile is tuning.few}
-        return options, (count, ceil_div(rows, tile.lanes * tile.rows), 1)
+        return fixed | asdict(tile), (count, ceil_div(rows, tile.lanes * tile.rows), 1)
 
     for rows, buffer in matrix.pieces:
         own = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Pool, Segment, cut_into_steps
-from qdiff.backends.webgpu.device import Buffer, Device, Kernel
+from qdiff.backends.webgpu.device import Buffer, Device, Kernel, native_calls
 from qdiff.backends.webgpu.layout import pitch
 from qdiff.backends.webgpu.lowering import launches
 from qdiff.backends.webgpu.plan import Grid, Launch, Options, Planner, Value
@@ -44,7 +44,7 @@ class WebGpuProgram:
         used = [[x for x in a.buffers.values() if isinstance(x, Value)] for a in self._launches]
         kept = [*self._inputs, *self._outputs]
         self._homes = share_buffers(used, lambda x: (x.rows, x.row_bytes), kept)
-        self._token_tile = planner.tuning.many.tokens
+        self._token_tile = max(planner.tuning.some.tokens, planner.tuning.many.tokens)
         self._most = {rows: self._most_rows(rows) for rows in ("tokens", "wanted", "parts")}
 
         self._room: dict[Rows, int] = {"tokens": 0, "wanted": 0, "parts": 0}
@@ -224,17 +224,19 @@ class WebGpuProgram:
 
 
 def _encode(compute: Any, dispatches: Sequence[Dispatch], pool: Pool | None) -> None:
-    current = None
+    set_pipeline, set_group, dispatch, no_offsets = native_calls()
+    handle, current = compute._internal, None
     for kernel, group, (x, y, z), launch in dispatches:
         if kernel is not current:
-            compute.set_pipeline(kernel.pipeline)
+            set_pipeline(handle, kernel.pipeline._internal)
             current = kernel
-        compute.set_bind_group(0, group)
+        set_group(handle, 0, group._internal, 0, no_offsets)
         if state := launch.state:
             assert pool is not None
             if isinstance(state, KeysAndValues):
-                compute.set_bind_group(1, pool.pages.group(state.layer, kernel))
+                group = pool.pages.group(state.layer, kernel)
             else:
-                compute.set_bind_group(1, pool.states.group(state.index, kernel))
-        compute.dispatch_workgroups(x, y, z)
+                group = pool.states.group(state.index, kernel)
+            set_group(handle, 1, group._internal, 0, no_offsets)
+        dispatch(handle, x, y, z)
     compute.end()

@@ -50,11 +50,16 @@ fn dots(w: vec4u, bytes: vec4u) -> i32 {
 }
 
 fn accumulate(before: f32, w: Block, high: array<vec4u, 2>, low: array<vec4u, 2>, totals: vec4f) -> f32 {
+    {% if group == 16 %}
     let first = 256 * dots(w.first, high[0]) + dots(w.first, low[0]);
     let second = 256 * dots(w.second, high[1]) + dots(w.second, low[1]);
+    {% else %}
+    let both = 256 * (dots(w.first, high[0]) + dots(w.second, high[1]))
+        + dots(w.first, low[0]) + dots(w.second, low[1]);
+    {% endif %}
     var sum = before;
     {% for integer, side, total in
-        ([("first", "x", "z"), ("second", "y", "w")] if group == 16 else [("first + second", "x", "y")]) %}
+        ([("first", "x", "z"), ("second", "y", "w")] if group == 16 else [("both", "x", "y")]) %}
     sum = add(sum, mul(f32({{ integer }}), mul(w.scales.{{ side }}, totals.x)));
     {% if minimums %}
     sum = sub(sum, mul(w.minimums.{{ side }}, totals.{{ total }}));
