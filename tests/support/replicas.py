@@ -42,12 +42,15 @@ def _is_up(client):
 
 def perform_past_a_death(front, victim, requests, clients):
     """For each request, its attempts. The victim dies in the second third, within a stream."""
-    dead = threading.Event()
+    due, dead = threading.Event(), threading.Event()
 
     def attempts(index, request):
+        if index >= len(requests) // 3:
+            due.set()  # In an earlier stream too: a slow victim may be given no later one.
+
         def on_event(event):
             # Each replica has its own alias.
-            if index >= len(requests) // 3 and event.get("model") == "victim" and not dead.is_set():
+            if due.is_set() and event.get("model") == "victim" and not dead.is_set():
                 dead.set()
                 victim.process.kill()
 
