@@ -20,14 +20,13 @@ def outcome(diagnosis):
     return diagnosis.verdict, diagnosis.causes
 
 
-@pytest.mark.parametrize("taps", [False, True])
 @pytest.mark.parametrize("shape", ["qwen35moe", "gpt-oss", "granitehybrid", "deepseek2", "gemma4"])
-def test_real_llama_cpp_is_expected(seeded, shape, taps):
+def test_real_llama_cpp_is_expected(seeded, shape):
     path = seeded(shape, "Q8_0")
     with llama_cpp.engine(path) as engine:
-        run = engine.run(PROMPT, WRITTEN, taps=taps)
-    found = judge_for(path).diagnose(run)
-    assert (found.verdict, found.causes[0]) == ("expected", "activation-quantization")
+        runs = [engine.run(PROMPT, WRITTEN, taps=taps) for taps in (False, True)]
+    for found in map(judge_for(path).diagnose, runs):
+        assert (found.verdict, found.causes[0]) == ("expected", "activation-quantization")
 
 
 def test_routers_that_flip_under_f16_are_no_bug(seeded):

@@ -14,12 +14,18 @@ def outcome(diagnosis):
     return diagnosis.verdict, diagnosis.causes[:1]
 
 
-def captured(path, flags, taps=False):
+def captured(path, flags):
     with llama_cpp.engine(path, flags) as engine:
-        return engine.run(TOKENS, 0, taps=taps)
+        return engine.run(TOKENS, 0)
 
 
-@pytest.mark.parametrize("taps", [False, True])
+def from_logits_and_taps(path, flags):
+    """One start of llama.cpp serves both, since that is most of the time."""
+    with llama_cpp.engine(path, flags) as engine:
+        runs = [engine.run(TOKENS, 0, taps=taps) for taps in (False, True)]
+    return [judge_for(path).diagnose(run) for run in runs]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -29,17 +35,16 @@ def captured(path, flags, taps=False):
         ("-fa on -ub 16 -ctk q5_1 -ctv q5_1", "cache-quantization"),
     ],
 )
-def test_honest_llama_cpp_is_expected(path, judge, flags, cause, taps):
-    assert outcome(judge.diagnose(captured(path, flags, taps))) == ("expected", (cause,))
+def test_honest_llama_cpp_is_expected(path, flags, cause):
+    found = from_logits_and_taps(path, flags)
+    assert list(map(outcome, found)) == [("expected", (cause,))] * 2
 
 
-@pytest.mark.parametrize("taps", [False, True])
 @pytest.mark.parametrize("flags", ["-fa on -ub 16", "-fa off -ub 16"])
 @pytest.mark.parametrize(("shape", "quantization"), [("qwen3", "F16"), ("gemma3", "BF16")])
-def test_float_files_of_other_families_are_expected(seeded, shape, quantization, flags, taps):
-    path = seeded(shape, quantization)
-    found = judge_for(path).diagnose(captured(path, flags, taps))
-    assert outcome(found) == ("expected", ("half-precision",))
+def test_float_files_of_other_families_are_expected(seeded, shape, quantization, flags):
+    found = from_logits_and_taps(seeded(shape, quantization), flags)
+    assert list(map(outcome, found)) == [("expected", ("half-precision",))] * 2
 
 
 @pytest.mark.parametrize(
@@ -83,7 +88,6 @@ def test_llama_cpp_with_the_epsilon_of_another_model_is_a_bug(smol, epsilon, ver
     assert any("it is reproduced" in fact for fact in found.evidence)
 
 
-@pytest.mark.parametrize("taps", [False, True])
 @pytest.mark.parametrize(
     ("flags", "cause", "op"),
     [
@@ -100,10 +104,10 @@ def test_llama_cpp_with_the_epsilon_of_another_model_is_a_bug(smol, epsilon, ver
         ),
     ],
 )
-def test_llama_cpp_with_a_wrong_flag_is_a_bug(path, judge, flags, cause, op, taps):
-    found = judge.diagnose(captured(path, f"-ub 16 {flags}", taps))
-    assert (found.verdict, found.causes) == ("bug", (cause,))
-    assert (found.layer, found.op) == ((0, op) if taps else (None, None))
+def test_llama_cpp_with_a_wrong_flag_is_a_bug(path, flags, cause, op):
+    found = from_logits_and_taps(path, f"-ub 16 {flags}")
+    assert [(x.verdict, x.causes) for x in found] == [("bug", (cause,))] * 2
+    assert [(x.layer, x.op) for x in found] == [(None, None), (0, op)]
 
 
 @pytest.mark.parametrize(
