@@ -24,21 +24,23 @@ from support.texts import paragraphs
 
 import qdiff
 from qdiff.runs import Run
+from qdiff.sources import open_model
+from qdiff.text.tokenizer import Tokenizer
 
 QUESTIONS = "What is Rust?", "Why is the sky blue?"
 
 
-def scripts(path):
+def scripts(args):
     """A prompt at once and then single tokens: with a row for each token, and as a chat has."""
-    tokenizer = qdiff.load(path, threads=1).tokenizer
-    for paragraph, prompt, rows in ((210, 32, 48), (215, 24, 25)):
+    tokenizer = Tokenizer(open_model(args.bf16))
+    for paragraph, prompt, rows in ((210, 32, 48), (215, 24, 25))[: args.prompts]:
         ids = tokenizer.encode(" ".join(paragraphs()[paragraph:][:3]))[:48]
         yield Run(ids, batch_sizes=[prompt] + [1] * (48 - prompt), followed=True), rows
 
 
 def fed(args, start):
     """`start()` gives a new sequence: a function from a call's ids and position to its logits."""
-    for script, rows in scripts(args.bf16):
+    for script, rows in scripts(args):
         step, ends = start(), np.cumsum(script.calls).tolist()
         spans = zip([0, *ends], ends, strict=False)
         logits = np.vstack([step(script.tokens[a:b].tolist(), a) for a, b in spans])
@@ -149,7 +151,7 @@ def ctranslate2(args, scratch):
     model = ctranslate2.Generator(str(scratch / "model"), compute_type="float32", intra_threads=1)
 
     def runs():
-        for script, rows in scripts(args.bf16):
+        for script, rows in scripts(args):
             logits = np.array(model.forward_batch([script.tokens.tolist()]))[0]
             yield replace(script, logits=logits[-rows:], batch_sizes=[len(logits)])
 
@@ -164,7 +166,7 @@ def mistralrs(args, scratch):
 
     def runs(which):
         runner = Runner(which, prefix_cache_n=0, token_source="none")
-        for question in QUESTIONS:
+        for question in QUESTIONS[: args.prompts]:
             prompt = qdiff.build_prompt(model.file, model.tokenizer, text=question).ids
             settings = {"max_tokens": 24, "logprobs": True, "top_logprobs": 20}
             messages = [{"role": "user", "content": question}]
@@ -185,7 +187,7 @@ def mistralrs(args, scratch):
 def llamacpp(args, scratch):
     def runs(flags):
         with llama_cpp.engine(args.q8_0, flags) as engine:
-            for script, rows in scripts(args.bf16):
+            for script, rows in scripts(args):
                 run = engine.run(script)
                 yield replace(run, logits=run.logits[-rows:], positions=None)
 
@@ -228,6 +230,7 @@ if __name__ == "__main__":
         if command is record:
             own.add_argument("engine", choices=[engine.__name__ for engine in ENGINES])
             own.add_argument("checkpoint")
+            own.add_argument("--prompts", type=int, choices=(1, 2), default=2)
         own.add_argument("bf16")
         own.add_argument("q8_0")
         own.add_argument("folder", type=Path)
