@@ -161,7 +161,9 @@ class Attribution:
 
         known = self.seen.error - parts.rest
         error = white(parts.rest)
-        draws = [white(match.error) for match in parts.rounding_fits if match.correlated]
+        # A coarse rounding that is too small to be the error would only take up part of a bug's.
+        shown = (x for x in parts.rounding_fits if x.tight or not x.rounding.coarse)
+        draws = [white(match.error) for match in shown if match.correlated]
         if draws := [draw for draw in draws if draw.any()]:
             products = np.array([[dot(a, b) for b in (*draws, error)] for a in draws])
             shares = np.linalg.lstsq(products[:, :-1], products[:, -1])[0].clip(0, 1)

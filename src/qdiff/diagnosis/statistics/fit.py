@@ -195,6 +195,8 @@ class RoundingFitter:
             name, causes = f"{large.name}, with {small.name}", (*large.causes, *small.causes)
             both = KnownRounding(name, tuple(dict.fromkeys(causes)), large.numerics, common=False)
             wider = self._match(error, both, mix.error + added.error, found[0])
+            # A coarse part has already beaten its mirror image, and the whole blurs as it does.
+            wider = replace(wider, rounding=replace(both, coarse=large.coarse or small.coarse))
             if alike(error, wider.error) < alike(error, mix.error) + MIX_GAIN:
                 return
             yield (mix := wider)
