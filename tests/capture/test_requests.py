@@ -118,9 +118,16 @@ def test_a_pasted_command_keeps_the_flags_that_may_change_a_logit(path):
     assert "abc123" not in said
 
 
+@pytest.mark.parametrize("flags", ["-ot exps=CPU,token_embd.weight=CPU", "-cmoe", "-ncmoe 3"])
+def test_tensors_put_on_the_cpu_are_passed_over_only_without_a_device(flags):
+    assert sort_flags(f"{flags} -dev none".split()).kept == ("-dev", "none")
+    assert " ".join(sort_flags(flags.split()).kept) == flags
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
+        ("-ot exps=CUDA0", "cannot pass -ot"),
         ("--lora a.gguf", "cannot pass --lora"),
         ("-mg 1", "cannot pass -mg"),
         ("GGML_VK_DISABLE_F16=1 llama-cli", "Set it before"),

@@ -69,6 +69,8 @@ def sort_flags(pasted: Sequence[str]) -> Pasted:
     words = list(pasted)[::-1]
     kept: list[str] = []
     passed: dict[str, list[str]] = {}
+    devices = re.findall(r"(?:^| )(?:-dev|--device)[ =](\S+)", " ".join(pasted))
+    is_on_cpu = devices[-1:] == ["none"]
     while words:
         word = words.pop().strip()
         if word in _LINE_BREAKS or _PROGRAM.fullmatch(word):
@@ -87,6 +89,10 @@ def sort_flags(pasted: Sequence[str]) -> Pasted:
         if word in DEFAULTS and words[-1:] == [DEFAULTS[word]]:
             words.pop()
             continue
+        if is_on_cpu and (count := _placing(word, words[-1:])) is not None:
+            passed.setdefault("with no device, every tensor is on the CPU", []).append(word)
+            del words[len(words) - count :]
+            continue
         for reason, (valued, switches) in PASSED_OVER.items():
             if word in valued.split() or word in switches.split():
                 passed.setdefault(reason, []).append(word)
@@ -96,3 +102,10 @@ def sort_flags(pasted: Sequence[str]) -> Pasted:
             kept.append(word)
     notes = (f"Passed over {' '.join(flags)}: {reason}." for reason, flags in passed.items())
     return Pasted(tuple(kept), tuple(notes))
+
+
+def _placing(flag: str, after: list[str]) -> int | None:
+    """How many values a flag takes, if all that it does is to put tensors on the CPU."""
+    if flag in ("-ot", "--override-tensor"):
+        return 1 if after and all(x.endswith("=CPU") for x in after[0].split(",")) else None
+    return {"-cmoe": 0, "--cpu-moe": 0, "-ncmoe": 1, "--n-cpu-moe": 1}.get(flag)
