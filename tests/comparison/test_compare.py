@@ -8,6 +8,7 @@ from support.buggy_engine import Bug, BuggyEngine
 import qdiff
 from qdiff import QdiffError, Run
 from qdiff.comparison import causes
+from qdiff.files.tensor import Tensor
 from qdiff.runs.distance import distance
 
 
@@ -171,3 +172,13 @@ def test_nan_in_a_run_is_a_bug(compare, floats):
     logits = floats.logits.copy()
     logits[3:] = np.nan
     assert compare(Run(floats.tokens, logits), "f32", prompt=None).verdict == "bug"
+
+
+def test_a_setup_that_overflows_is_a_finding(seeded):
+    """Norms this large give activations that f16 cannot hold, and float32 can."""
+    file = qdiff.load(seeded("llama", "F16"), "f32", threads=1).file
+    norm = file.tensors["blk.0.ffn_norm.weight"]
+    large = Tensor.from_floats(norm.name, norm.floats() * 1e6)
+    file = replace(file, tensors={**file.tensors, norm.name: large})
+    found = qdiff.compare(file, ["llamacpp-cpu", "f32"], [1, 300, 301], 4, threads=1)
+    assert (found.verdict, found.causes, found.diagnosis.off) == ("bug", ("overflow",), (0,))

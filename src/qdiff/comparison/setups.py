@@ -10,13 +10,15 @@ import numpy as np
 
 from qdiff.comparison.results import Cost, Side
 from qdiff.comparison.sides import side_of
+from qdiff.engine.generation import Step
 from qdiff.engine.model import GREEDY, Model, load
+from qdiff.errors import NotFinite
 from qdiff.files.model_file import ModelFile
 from qdiff.inspection.roundings import held_bytes
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.progress import Progress
-from qdiff.runs.recording import record, replay, step_positions
+from qdiff.runs.recording import provenance, record, replay, step_positions
 from qdiff.runs.run import Run
 from qdiff.text.prompt import Prompt
 from qdiff.text.tokenizer import Tokenizer
@@ -42,15 +44,33 @@ class SetupRunner:
         self.report(f"Running {name}")
         model, ticks = self.model(setup), []
         generated = self.anchor.generated if self.anchor else []
-        run = record(
-            model,
-            self.anchor if self.follows and self.anchor else self.prompt,
-            self.max_tokens,
-            sampling=self.sampling,
-            ignore_eos=not self.tokenizer.stop_ids.isdisjoint(generated[:-1]),
-            hash_model=False,
-            on_step=lambda _: ticks.append(time.perf_counter()),
-        )
+        given, written = self.anchor if self.follows and self.anchor else self.prompt, []
+
+        def note(step: Step) -> None:
+            ticks.append(time.perf_counter())
+            written.append(step.token)
+
+        try:
+            run = record(
+                model,
+                given,
+                self.max_tokens,
+                sampling=self.sampling,
+                ignore_eos=not self.tokenizer.stop_ids.isdisjoint(generated[:-1]),
+                hash_model=False,
+                on_step=note,
+            )
+        except NotFinite:  # That is a finding, so the run ends with the broken row.
+            ids = self.prompt.ids
+            run = Run(
+                np.array([*ids, *written]),
+                prompt_length=len(ids),
+                sampling=self.sampling,
+                followed=isinstance(given, Run),
+                **provenance(model, hash_model=False),
+            )
+            rows = np.arange(len(ids) - 1, len(run.tokens))
+            run = replace(run, logits=replay(model, run, rows))
         self.anchor = self.anchor or run
         decoded = len(ticks) > 1 and not self.follows
         cost = Cost(

@@ -43,7 +43,8 @@ class PairJudge:
                 "Both sides say that they ran exact, and so must have the same bits.",
                 next_step=self.commands.verify(a, b),
             )
-        if a.setup and b.setup and (explained := explain(a, b, self.runner)):
+        is_finite = all(first_broken_position(side.run) is None for side in (a, b))
+        if is_finite and a.setup and b.setup and (explained := explain(a, b, self.runner)):
             return replace(explained, next_step=closing_the_gap(a, b, explained, self.commands))
         found = self._diagnosed(a, b, pair)
         if found.verdict != "bug" and pair.fork:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.errors import QdiffError, require_count
+from qdiff.errors import NotFinite, QdiffError, require_count
 from qdiff.numerics import exact
 
 DRAW = ("temperature", "top_k", "top_p", "min_p", "seed")  # The other fields shape the logits.
@@ -113,7 +113,7 @@ class Sampling:
         """The token for `position`, from the shaped float32 logits of the position before it."""
         best = int(logits.argmax())  # Ties go to the lowest id; a NaN wins.
         if not math.isfinite(logits[best]):
-            raise QdiffError(
+            raise NotFinite(
                 f"the logits before position {position} are not finite. "
                 "Run the model under reference to see whether the file is at fault."
             )
