@@ -48,6 +48,9 @@ if(WIN32)
   target_link_libraries(_native PRIVATE ${Python_INCLUDE_DIR}/../libs/python3.lib)
 elseif(APPLE)
   target_link_options(_native PRIVATE LINKER:-undefined,dynamic_lookup)  # Python's own symbols.
+  if(QDIFF_TARGET)
+    set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)  # Zig's linker crashes on -bundle.
+  endif()
 else()
   find_package(Threads REQUIRED)
   target_link_libraries(_native PRIVATE Threads::Threads)
