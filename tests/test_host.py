@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import serving
+from support.server import serving
 
 import qdiff
 from qdiff import host

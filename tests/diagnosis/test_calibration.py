@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 from support.diagnosis import TOKENS
-from support.numpy_engine import Change, Engine, f32, q8_0
-from support.reported_bugs import CORRECT, FOR_TUNING
+from support.engine.numpy_engine import Change, Engine, f32, q8_0
+from support.engine.reported_bugs import CORRECT, FOR_TUNING
 
 from qdiff.runs import Run
 

@@ -7,7 +7,7 @@ import pytest
 from support.backends import DEVICES, backend_for, model_on
 from support.command_line import qdiff as command
 from support.guessing import Clock, Oracle
-from support.serving import serving
+from support.server.serving import serving
 
 import qdiff
 from qdiff import QdiffError, Sampling

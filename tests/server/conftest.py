@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from support.loads import TEMPLATE
-from support.serving import serving
+from support.server.loads import TEMPLATE
+from support.server.serving import serving
 
 import qdiff
 

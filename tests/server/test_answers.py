@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 from support.command_line import qdiff as command
-from support.loads import CHAT, COMPLETIONS, SCHEMA
-from support.serving import serving
+from support.server.loads import CHAT, COMPLETIONS, SCHEMA
+from support.server.serving import serving
 
 import qdiff
 from qdiff import Sampling

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from support import peers
-from support.loads import SCHEMA
+from support.server.loads import SCHEMA
 
 USER = [{"role": "user", "content": "Hello"}]
 FUNCTION = {"name": "rate", "description": "Rates a topic", "parameters": SCHEMA}

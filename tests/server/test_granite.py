@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import peers
-from support.serving import serving
+from support.server.serving import serving
 
 import qdiff
 

@@ -1,8 +1,8 @@
 """What a user of llama-server brings along: its flags, its variables and its own routes."""
 
 import pytest
-from support.loads import CHAT, NATIVE
-from support.serving import command
+from support.server.loads import CHAT, NATIVE
+from support.server.serving import command
 
 import qdiff
 from qdiff.cli import Parser, llama_flags, serve

@@ -4,9 +4,9 @@ import random
 from dataclasses import replace
 
 import pytest
-from support import loads
-from support.replicas import haproxy, perform_past_a_death
-from support.serving import command, serving, wait_until
+from support.server import loads
+from support.server.replicas import haproxy, perform_past_a_death
+from support.server.serving import command, serving, wait_until
 
 import qdiff
 

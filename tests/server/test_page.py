@@ -4,7 +4,7 @@ import time
 
 import pytest
 from support import peers
-from support.serving import serving, wait_until
+from support.server.serving import serving, wait_until
 
 import qdiff
 

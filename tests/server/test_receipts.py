@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.command_line import qdiff as command
-from support.loads import CHAT, COMPLETIONS, SCHEMA
+from support.server.loads import CHAT, COMPLETIONS, SCHEMA
 
 import qdiff
 

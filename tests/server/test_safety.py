@@ -10,8 +10,8 @@ from contextlib import ExitStack
 
 import pytest
 from support.command_line import qdiff as qdiff_command
-from support.loads import CHAT, COMPLETIONS, ROUTES
-from support.serving import command, serving, wait_until
+from support.server.loads import CHAT, COMPLETIONS, ROUTES
+from support.server.serving import command, serving, wait_until
 from support.skips import needs_posix
 
 from qdiff.server import limits

@@ -1,6 +1,6 @@
 """Two replicas behind HAProxy, with the configuration of docs/server.md. One is killed under load.
 
-    python benchmarks/server_replicas.py MODEL [SETUP] [--requests 200] [--isa scalar]
+    python benchmarks/server/replicas.py MODEL [SETUP] [--requests 200] [--isa scalar]
 
 The one that is killed runs on the CPU, with `--isa` and one thread more.
 Broken requests are sent again.

@@ -1,6 +1,6 @@
 """How many answers change under load: on `qdiff serve`, or with --llama on llama-server.
 
-    python benchmarks/server_load.py MODEL [SETUP] [--alone SETUP | --llama COMMAND]
+    python benchmarks/server/load.py MODEL [SETUP] [--alone SETUP | --llama COMMAND]
 
 Each request goes alone to one server, and among all the others to a second. They are
 greedy and sampled, with shared prefixes, schemas, penalties and clients that leave, over four APIs.

@@ -1,6 +1,6 @@
 """The wall time and peak memory of `qdiff diagnose` on 64 tokens, start-up included.
 
-    PYTHONPATH=tests python benchmarks/diagnosis_speed.py BUILD MODEL.gguf
+    PYTHONPATH=tests python benchmarks/diagnosis/speed.py BUILD MODEL.gguf
 
 BUILD is the folder of a build of llama.cpp.
 """

@@ -1,6 +1,6 @@
 """lm-eval's scores on `qdiff serve`, at 1 and at 16 requests at once. Needs `lm-eval[api]`.
 
-    python benchmarks/server_lm_eval.py MODEL [SETUP] [--questions 40] [--program lm_eval]
+    python benchmarks/server/harness.py MODEL [SETUP] [--questions 40] [--program lm_eval]
 
 Two local tasks are made from Python's reference: to pick a passage's ending, and to predict it.
 """

@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from support import loads, peers
-from support.serving import Client, wait_until
+from support import peers
+from support.server import loads
+from support.server.serving import Client, wait_until
 
-PAGE = Path(__file__).parents[2] / "docs" / "server.md"
+PAGE = Path(__file__).parents[3] / "docs" / "server.md"
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Count false alarms on other engines. Record each once, then judge the folder as often as needed.
 
-    PYTHONPATH=tests python benchmarks/diagnosis_engines.py record ENGINE CHECKPOINT BF16.gguf \
+    PYTHONPATH=tests python benchmarks/diagnosis/engines.py record ENGINE CHECKPOINT BF16.gguf \
         Q8_0.gguf FOLDER
-    PYTHONPATH=tests python benchmarks/diagnosis_engines.py judge BF16.gguf Q8_0.gguf FOLDER
+    PYTHONPATH=tests python benchmarks/diagnosis/engines.py judge BF16.gguf Q8_0.gguf FOLDER
 
 CHECKPOINT is the publisher's folder, whose weights are those of the BF16 file. Install the engine
 first: mlx-lm, tinygrad, onnxruntime-genai, openvino-genai, ctranslate2 or mistralrs.

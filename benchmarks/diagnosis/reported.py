@@ -1,16 +1,16 @@
 """Count the names that `diagnose` gives to reported bugs, from logits under 8-bit noise.
 
-    PYTHONPATH=tests python benchmarks/diagnosis_reported.py tuning|held-out|correct Q4_0.gguf N
+    PYTHONPATH=tests python benchmarks/diagnosis/reported.py tuning|held-out|correct Q4_0.gguf N
 
-The bugs are in tests/support/reported_bugs.py. Change no rule for what `held-out` shows.
+The bugs are in tests/support/engine/reported_bugs.py. Change no rule for what `held-out` shows.
 """
 
 import argparse
 import time
 from collections import Counter
 
-from support import reported_bugs
-from support.numpy_engine import Engine, q8_0
+from support.engine import reported_bugs
+from support.engine.numpy_engine import Engine, q8_0
 from support.texts import paragraphs
 
 import qdiff

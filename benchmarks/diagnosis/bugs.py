@@ -1,8 +1,8 @@
 """Put each bug into patched transformers, and count how often `diagnose` names it.
 
-    PYTHONPATH=tests python benchmarks/diagnosis_bugs.py logits SMOLLM2_Q4_0.gguf
-    PYTHONPATH=tests python benchmarks/diagnosis_bugs.py taps SMOLLM2_Q4_0.gguf
-    PYTHONPATH=tests python benchmarks/diagnosis_bugs.py seeded
+    PYTHONPATH=tests python benchmarks/diagnosis/bugs.py logits SMOLLM2_Q4_0.gguf
+    PYTHONPATH=tests python benchmarks/diagnosis/bugs.py taps SMOLLM2_Q4_0.gguf
+    PYTHONPATH=tests python benchmarks/diagnosis/bugs.py seeded
 
 `seeded` has the bugs that SmolLM2 cannot show, and those that need an engine to write text.
 """

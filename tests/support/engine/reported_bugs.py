@@ -9,7 +9,7 @@ from functools import partial
 from itertools import groupby
 
 import numpy as np
-from support.numpy_engine import Change, bfloat, f32, half, q8_0, rms, sigmoid, softmax, turn
+from support.engine.numpy_engine import Change, bfloat, f32, half, q8_0, rms, sigmoid, softmax, turn
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Count false alarms: real llama.cpp, transformers and every preset, on prompts of 1 to 500 tokens.
 
-    PYTHONPATH=tests python benchmarks/diagnosis_honest.py BUILD Q8_0.gguf Q4_0.gguf ...
+    PYTHONPATH=tests python benchmarks/diagnosis/honest.py BUILD Q8_0.gguf Q4_0.gguf ...
 
 BUILD is the folder of a build of llama.cpp for the CPU, without BLAS. Every other long prompt is
 fed as a chat is: at once, then its last 20 tokens one by one.

@@ -1,6 +1,6 @@
 """Mixed load and malformed requests on every route, under a cap on memory. For Linux.
 
-    python benchmarks/server_soak.py MODEL [SETUP] [--seconds 1800] [--cap-mb 2048]
+    python benchmarks/server/soak.py MODEL [SETUP] [--seconds 1800] [--cap-mb 2048]
 
 It fails on any 500, on a /health that does not answer, on pages that are held at the end, or if
 resident memory grows after the first third. The cap is on the process's data, not on a mapped file.

@@ -1,6 +1,6 @@
 """From text alone: real llama-server's samples, and its greedy texts under a wrong flag.
 
-    PYTHONPATH=tests python benchmarks/diagnosis_texts.py MODEL.gguf SAMPLES
+    PYTHONPATH=tests python benchmarks/diagnosis/texts.py MODEL.gguf SAMPLES
 
 The samples take turns at four common settings. Each wrong flag gets a twentieth as many texts.
 """

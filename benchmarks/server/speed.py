@@ -1,6 +1,6 @@
 """Tokens a second and the time to the first token, through HTTP, beside llama-server.
 
-    python benchmarks/server_speed.py MODEL [SETUP] [--clients 1 8 32] [--llama COMMAND]...
+    python benchmarks/server/speed.py MODEL [SETUP] [--clients 1 8 32] [--llama COMMAND]...
 
 Each client streams `--rounds` completions in a row, with llama-server's default sampling. No two
 prompts are alike. qdiff always computes digests. Each `--llama` is timed with a slot for each

@@ -13,8 +13,9 @@ from qdiff.host import default_threads
 from qdiff.making.seeded import SHAPES, SPECIAL_TOKENS, _tokenizer, write_seeded
 from qdiff.sources import resolve
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import loads, replicas, serving, texts
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support import texts
+from support.server import loads, replicas, serving
 
 __all__ = ["arguments", "llama_server", "loads", "qdiff_server", "replicas", "serving", "texts"]
 
