@@ -27,7 +27,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_pages_that_the_code_names_exist():
-    sources = [*(ROOT / "src").rglob("*.py"), *(ROOT / "benchmarks").glob("*.py")]
+    sources = [*(ROOT / "src").rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]
     named = {
         page for path in sources for page in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))
     }
