@@ -6,8 +6,10 @@ from functools import cache
 import pytest
 from support.diagnosis import TOKENS
 from support.engine.numpy_engine import Change, Engine, f32, q8_0
-from support.engine.reported_bugs import CORRECT, FOR_TUNING
+from support.engine.reported_bugs import CORRECT, FOR_TUNING, HELD_OUT
+from support.texts import paragraphs
 
+import qdiff
 from qdiff.runs import Run
 
 CALLS = [24, 16] + [1] * 24
@@ -40,6 +42,15 @@ def test_a_bug_under_8_bit_noise_gets_its_own_name_or_none(path, judge, bug):
         assert (wrong - right).std() < (noisy - right).std()
     else:
         assert found.causes in ((), (bug.cause,))
+
+
+def test_a_bug_that_magnifies_the_noise_is_named(smol):
+    """With tiled heads, 8-bit noise is half of SmolLM2's error. No seeded model is so chaotic."""
+    path, (bug,) = smol("Q4_0"), (bug for bug in HELD_OUT if bug.words == "tiled")
+    tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[100:103]))[:40]
+    logits = Engine(path).logits(tokens, [40], bug.change, operand=q8_0)
+    found = qdiff.Judge(path).diagnose(Run(tokens, logits, batch_sizes=[40], followed=True))
+    assert (found.verdict, found.causes) == ("bug", ("head-mapping",))
 
 
 def test_two_roundings_at_once_are_expected(path, judge):

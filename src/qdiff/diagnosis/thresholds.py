@@ -93,6 +93,9 @@ EXCLUDED = 3.0, 0.3
 # enough if the rest has 8-bit noise's size; enough if it has its pattern too; that of a near miss.
 NEARLY_ALL, OVERWHELMING, SUBSTANTIAL, SUSPECT_SHARE = 0.999, 0.9, 0.5, 0.25
 ROUGH_SHARE = 0.45  # A fault that rounds shares only the systematic part of its error.
+# A bug can make a model magnify 8-bit noise until that is half of the error. With tiled heads, the
+# right fault then explains 0.4, and the next one 0.01.
+CHAOTIC_SHARE = 0.3
 LEAST_ROWS = 4  # Fewer name only a fault that explains nearly all.
 LEAST_PROMISE = 0.2  # The share from which a fault is tried out of turn, and listed as a candidate.
 NARROWING_GAIN = 1.1  # Fewer calls or layers must raise that share by this factor.

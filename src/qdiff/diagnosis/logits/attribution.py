@@ -19,6 +19,7 @@ from qdiff.diagnosis.statistics.search import FaultSearch
 from qdiff.diagnosis.statistics.shape import Shape, shape_of
 from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import (
+    CHAOTIC_SHARE,
     FEW_ROWS,
     LEAST_ROWS,
     NEARLY_ALL,
@@ -197,19 +198,25 @@ class Attribution:
         # Under noise, a fitted amount always has a slope of 1, so that is no evidence for it.
         share = max(test.explained, test.typical)
         if not test.variant.subtle and share < SUBSTANTIAL:
-            return None
+            return self._in_a_broken_model(parts, test) if test.explained > CHAOTIC_SHARE else None
         less = self._with_rounding((*parts.bugs, test), parts.rest - self._effect(test), rare)
         if less.fit and (less.fit.rounding is FLOAT32 or less.fit.tight):
             return less
         less = replace(less, fit=None)
         if share > (ROUGH_SHARE if test.variant.rough else NEARLY_ALL):
             return less
-        # A broken model can be far noisier than the right one.
-        if test.explained > SUBSTANTIAL and (noise := self.effects.noise_beside(test.variant)):
-            match = self.fitter.beside(less.rest, noise)
-            if match.tight and (match.correlated or (match.sized and share > OVERWHELMING)):
-                return replace(less, rounding_fits=[less.rounding_fits[0], match], fit=match)
-        return None
+        return self._in_a_broken_model(parts, test) if test.explained > SUBSTANTIAL else None
+
+    def _in_a_broken_model(self, parts: Decomposition, test: Regression) -> Decomposition | None:
+        """A model with a bug can be far noisier than the right one."""
+        if not (noise := self.effects.noise_beside(test.variant)):
+            return None
+        rest, share = parts.rest - self._effect(test), max(test.explained, test.typical)
+        match = self.fitter.beside(rest, noise)
+        if not (match.tight and (match.correlated or (match.sized and share > OVERWHELMING))):
+            return None
+        fits = [self.fitter.compare(rest)[0], match]
+        return Decomposition((*parts.bugs, test), rest, fits, match)
 
     def _together(self, variant: Variant, *others: Variant) -> Error | None:
         """Bugs do not add up, so they are emulated in one pass."""
