@@ -12,7 +12,7 @@ from qdiff.backends.cpu import CpuBackend, instruction_sets
 from qdiff.comparison import demo
 from qdiff.engine import devices as hardware
 from qdiff.engine import model as loading
-from qdiff.engine import survey
+from qdiff.engine import offload, survey
 from qdiff.engine.devices import Device
 
 
@@ -27,8 +27,8 @@ def gpu(monkeypatch):
         listed = {"cuda": Device("cuda", "Stand-in", **fields), "webgpu": Device("webgpu", None)}
         monkeypatch.setattr(hardware, "_gpus", lambda backend: (listed[backend],))
         monkeypatch.setattr(hardware, "_probed", hardware._probed.__wrapped__)
-        monkeypatch.setattr(hardware, "open_backend", stand_in)
-        monkeypatch.setattr(loading, "open_backend", stand_in)
+        for module in hardware, loading, offload:
+            monkeypatch.setattr(module, "open_backend", stand_in)
 
     return install
 

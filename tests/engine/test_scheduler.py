@@ -232,6 +232,17 @@ def test_a_paused_stream_makes_way_and_a_dropped_one_frees_its_pages(model):
 
 
 @pytest.mark.parametrize("setup", ["exact", "llamacpp-cpu"])
+def test_a_newcomer_waits_for_the_pages_of_an_older_request(model, setup):
+    scheduler = sized(model.under(setup), 3 * 64).scheduler
+    (older,) = scheduler.submit([job(IDS[:70], 5)], ahead=9)
+    scheduler.step()
+    (newer,) = scheduler.submit([job(IDS[1:71], 5)], ahead=9)
+    while scheduler.step():
+        pass
+    assert [(x.error, len(x.tokens)) for x in (older, newer)] == [(None, 75)] * 2
+
+
+@pytest.mark.parametrize("setup", ["exact", "llamacpp-cpu"])
 def test_threads_share_a_model(model, setup):
     shared = sized(model.under(setup), 16 * 64)
 

@@ -86,11 +86,9 @@ class Scheduler:
         ready = [request for request in self.requests if not request.is_paused]
         if not ready:
             return False
-        if not self._is_exact:
-            group = min(ready, key=lambda request: request.turn).group
-            ready = [request for request in ready if request.group is group]
         self.steps += 1
-        if feeds := self._fill(ready[: min(self.slots, self.step_tokens)]):
+        most = min(self.slots, self.step_tokens)
+        if feeds := next(filter(None, (self._fill(x[:most]) for x in self._turns(ready))), None):
             with default_floats():
                 if self.speculator and len(feeds) <= MOST_SEQUENCES:
                     self._speculate(feeds, self.speculator)
@@ -99,6 +97,14 @@ class Scheduler:
         else:  # The oldest found no room, with all the others out of its way.
             self._end(ready[0], self.cache.too_long(ready[0].sequence, len(ready[0].tokens)))
         return True
+
+    def _turns(self, ready: list[Request]) -> Iterator[list[Request]]:
+        """The requests that may share a step. Those that find no room leave it to the next."""
+        if self._is_exact:
+            yield ready
+            return
+        for group in dict.fromkeys(x.group for x in sorted(ready, key=lambda x: x.turn)):
+            yield [request for request in ready if request.group is group]
 
     def _update(self) -> None:
         while self._arrivals:
