@@ -46,7 +46,7 @@ class Tuning:
     unrolled: bool  # Attention's loops.
 
     def tile(self, tokens: int) -> Tile:
-        if 2 * tokens <= self.some.tokens or tokens == 1:
+        if 2 * tokens <= self.some.tokens:
             return self.one
         return self.some if tokens <= SOME_TOKENS else self.many
 

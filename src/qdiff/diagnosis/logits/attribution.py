@@ -212,11 +212,10 @@ class Attribution:
         if not (noise := self.effects.noise_beside(test.variant)):
             return None
         rest, share = parts.rest - self._effect(test), max(test.explained, test.typical)
-        match = self.fitter.beside(rest, noise)
+        float32, match = self.fitter.beside(rest, noise)
         if not (match.tight and (match.correlated or (match.sized and share > OVERWHELMING))):
             return None
-        fits = [self.fitter.compare(rest)[0], match]
-        return Decomposition((*parts.bugs, test), rest, fits, match)
+        return Decomposition((*parts.bugs, test), rest, [float32, match], match)
 
     def _together(self, variant: Variant, *others: Variant) -> Error | None:
         """Bugs do not add up, so they are emulated in one pass."""

@@ -167,9 +167,10 @@ class RoundingFitter:
             )
         return all(np.median(own[rows]) < FLIP_RATIO * np.median(most[rows]) for rows in stretches)
 
-    def beside(self, error: Error, emulated: Error) -> RoundingFit:
-        """`error` beside another draw of 8-bit noise than the fitter's own."""
-        return self._weigh([self._match(error, EIGHT_BIT, emulated, self._float32(error))])[0]
+    def beside(self, error: Error, emulated: Error) -> tuple[RoundingFit, RoundingFit]:
+        """`error` beside float32, and beside another draw of 8-bit noise than the fitter's own."""
+        float32 = self._float32(error)
+        return float32, self._weigh([self._match(error, EIGHT_BIT, emulated, float32)])[0]
 
     def _mixes(self, error: Error, found: list[RoundingFit]) -> Iterator[RoundingFit]:
         """Engines round in several places. Add each rounding that shows in what is still left."""
