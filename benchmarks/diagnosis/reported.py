@@ -1,15 +1,30 @@
 """Count the names that `diagnose` gives to reported bugs, from logits under 8-bit noise.
 
-    PYTHONPATH=tests python benchmarks/diagnosis/reported.py tuning|held-out|correct Q4_0.gguf N
+    PYTHONPATH=tests python benchmarks/diagnosis/reported.py tuning|correct Q4_0.gguf [--prompts N]
+    PYTHONPATH=tests python benchmarks/diagnosis/reported.py held-out Q4_0.gguf [--jobs N]
 
-The bugs are in tests/support/engine/reported_bugs.py. Change no rule for what `held-out` shows.
+The bugs are in tests/support/engine/. Change no rule for what `held-out` shows. There each bug runs
+on two of four texts, and each correct rounding on one. Every run counts once:
+
+- It is named if the verdict is `bug` and the causes are exactly the true ones. Some but not all of
+  them are "partly named", which is neither a hit nor a wrong name. Candidates count for nothing.
+- A wrong name is a `bug` with any cause that is not a true one, on a correct run too. For a bug
+  outside the catalogue, every cause is wrong. Its rate is over all runs.
+- A bug's size is the RMS change that it makes to float32 logits, each row less its mean. The noise
+  is the change that Q8_0 activations make to the same text. A bug is larger if its size is over the
+  noise at all, or is not finite.
+- The rate of names is over all runs of the catalogue's bugs, the ones under the noise included.
+- A diagnosis that raises is a miss.
 """
 
 import argparse
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-from support.engine import reported_bugs
+import numpy as np
+from support.engine import held_out_bugs, reported_bugs
 from support.engine.numpy_engine import Engine, q8_0
 from support.texts import paragraphs
 
@@ -17,54 +32,77 @@ import qdiff
 from qdiff.runs import Run
 
 CALLS = [24, 16] + [1] * 24
-PARTS = {"tuning": 100, "correct": 140, "held-out": 180}  # Where each one's prompts start.
+FIRST_PARAGRAPH = {"tuning": 100, "correct": 140}
+WRONG = "WRONG NAME"
+
+
+def batches(part, prompts):
+    """Each text, its calls, and the bugs and correct roundings that run on it."""
+    correct = list(reported_bugs.CORRECT)
+    if part == "held-out":
+        for index, script in enumerate(held_out_bugs.SCRIPTS):
+            yield *script, range(index % 2, len(held_out_bugs.BUGS), 2), correct[index::4]
+        return
+    chosen = (range(len(reported_bugs.BUGS)), []) if part == "tuning" else ([], correct)
+    for index in range(prompts):
+        yield " ".join(paragraphs()[FIRST_PARAGRAPH[part] + 3 * index :][:3]), CALLS, *chosen
 
 
 def rms(difference):
-    return difference.var(1).mean() ** 0.5
+    return np.nan_to_num(difference.var(1).mean() ** 0.5, nan=np.inf)
 
 
-def judged(judge, tokens, logits):
+def judged(judge, run, true):
     start = time.process_time()
-    found = judge.diagnose(Run(tokens, logits, batch_sizes=CALLS, followed=True))
-    return found, f"{found.verdict} {found.causes} in {time.process_time() - start:.0f} s"
+    try:
+        found = judge.diagnose(run)
+    except Exception as error:
+        return "raised", repr(error)
+    outcome, causes = found.verdict, set(found.causes)
+    if outcome == "bug" and causes:
+        outcome = "named" if causes == true else "partly named" if causes < true else WRONG
+    seconds = time.process_time() - start
+    return outcome, f"{found.causes}, candidates {found.candidates}, in {seconds:.0f} s"
 
 
-def bugs(engine, judge, tokens, chosen):
-    right = engine.logits(tokens, CALLS)
-    noise = rms(engine.logits(tokens, CALLS, operand=q8_0) - right)
-    for bug in chosen:
-        size = rms(engine.logits(tokens, CALLS, bug.change) - right) / noise
-        found, words = judged(judge, tokens, engine.logits(tokens, CALLS, bug.change, operand=q8_0))
-        outcome = found.verdict
-        if found.verdict == "bug" and found.causes:
-            outcome = "named" if found.causes == (bug.cause,) else "WRONG NAME"
-        print(f"{outcome}: {bug.cause}, {bug.words}, {size:.2g} x noise: {words}", flush=True)
-        yield "catalogue" if bug.cause else "other", "larger" if size > 1 else "smaller", outcome
+def outcomes(part, path, batch):
+    text, calls, indices, correct = batch
+    bugs = (held_out_bugs if part == "held-out" else reported_bugs).BUGS
+    tokens = qdiff.load(path, threads=1).tokenizer.encode(text)[: sum(calls)]
+    logits, judge = partial(Engine(path).logits, tokens, calls), qdiff.Judge(path, threads=1)
+    run, counts = partial(Run, tokens, batch_sizes=calls, followed=True), Counter()
+    right = logits()
+    noise = rms(logits(operand=q8_0) - right)
+    for bug in (bugs[index] for index in indices):
+        size, true = rms(logits(bug.change) - right) / noise, set((bug.cause or "").split())
+        outcome, words = judged(judge, run(logits(bug.change, operand=q8_0)), true)
+        print(f"{outcome}: {bug.cause}, {bug.words}, {size:.3g} x noise: {words}", flush=True)
+        counts["catalogue" if true else "other", "larger" if size > 1 else "smaller", outcome] += 1
+    for name in correct:
+        outcome, words = judged(judge, run(logits(**reported_bugs.CORRECT[name][1])), set())
+        print(f"{outcome}: correct, {name}: {words}", flush=True)
+        counts["correct", "", outcome] += 1
+    return counts
 
 
-def correct(engine, judge, tokens):
-    for name, (cause, kernels) in reported_bugs.CORRECT.items():
-        found, words = judged(judge, tokens, engine.logits(tokens, CALLS, **kernels))
-        print(f"{name}: {words}. {found.summary}", flush=True)
-        yield found.verdict, "right cause" if cause in found.causes else "another"
-
-
-def main(part, path, prompts):
-    engine, judge, counts = Engine(path), qdiff.Judge(path, threads=1), Counter()
-    tokenizer = qdiff.load(path, threads=1).tokenizer
-    chosen = reported_bugs.HELD_OUT if part == "held-out" else reported_bugs.FOR_TUNING
-    for index in range(prompts):
-        text = " ".join(paragraphs()[PARTS[part] + 3 * index :][:3])
-        arguments = engine, judge, tokenizer.encode(text)[: sum(CALLS)]
-        counts.update(correct(*arguments) if part == "correct" else bugs(*arguments, chosen))
+def main(part, path, prompts, jobs):
+    with ProcessPoolExecutor(jobs) as pool:
+        counts = sum(pool.map(partial(outcomes, part, path), batches(part, prompts)), Counter())
     for outcome, count in sorted(counts.items()):
         print(*outcome, count, sep=" | ")
+
+    def total(*words):
+        return sum(count for key, count in counts.items() if set(words) <= set(key))
+
+    print(f"named: {total('catalogue', 'named')} of {total('catalogue')}")
+    print(f"wrong names: {total(WRONG)} of {total()}")
+    print(f"larger than the noise, and expected: {total('larger', 'expected')}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("part", choices=[*FIRST_PARAGRAPH, "held-out"])
     parser.add_argument("path")
-    parser.add_argument("prompts", type=int)
+    parser.add_argument("--prompts", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=1)
     main(**vars(parser.parse_args()))

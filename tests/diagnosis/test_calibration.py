@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from support.diagnosis import TOKENS
 from support.engine.numpy_engine import Change, Engine, f32, q8_0
-from support.engine.reported_bugs import CORRECT, FOR_TUNING, HELD_OUT
+from support.engine.reported_bugs import BUGS, CORRECT, IN_CI
 from support.texts import paragraphs
 
 import qdiff
@@ -31,7 +31,7 @@ def test_a_correct_engine_is_expected(path, judge, name):
     assert (found.verdict, found.causes[0]) == ("expected", cause)
 
 
-@pytest.mark.parametrize("bug", FOR_TUNING, ids=lambda bug: f"{bug.cause}: {bug.words}")
+@pytest.mark.parametrize("bug", IN_CI, ids=lambda bug: f"{bug.cause}: {bug.words}")
 def test_a_bug_under_8_bit_noise_gets_its_own_name_or_none(path, judge, bug):
     found = judge.diagnose(run_of(path, bug.change, operand=q8_0))
     if bug.cause and bug.words not in UNNAMED:
@@ -46,7 +46,7 @@ def test_a_bug_under_8_bit_noise_gets_its_own_name_or_none(path, judge, bug):
 
 def test_a_bug_that_magnifies_the_noise_is_named(smol):
     """With tiled heads, 8-bit noise is half of SmolLM2's error. No seeded model is so chaotic."""
-    path, (bug,) = smol("Q4_0"), (bug for bug in HELD_OUT if bug.words == "tiled")
+    path, (bug,) = smol("Q4_0"), (bug for bug in BUGS if bug.words == "tiled")
     tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[100:103]))[:40]
     logits = Engine(path).logits(tokens, [40], bug.change, operand=q8_0)
     found = qdiff.Judge(path).diagnose(Run(tokens, logits, batch_sizes=[40], followed=True))

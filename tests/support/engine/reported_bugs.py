@@ -1,7 +1,6 @@
 """Bugs of the kinds that engines' issue trackers report, and roundings that are no bug.
 
-The list was fixed before the rules that judge it, and a seeded draw split each cause's bugs in
-two. `HELD_OUT` is for the published figures: no test uses it, and no rule may be tuned on it.
+The rules were tuned on these. The published figures are those of `held_out_bugs.py`.
 """
 
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from support.engine.numpy_engine import Change, bfloat, f32, half, q8_0, rms, si
 
 @dataclass(frozen=True)
 class Bug:
-    cause: str | None  # None if it has no name among the causes.
+    cause: str | None  # None if it has no name among the causes. Spaces part those of two bugs.
     words: str
     change: Change
 
@@ -200,15 +199,15 @@ BUGS = (
 # fmt: on
 
 
-def _split():
+def _half():
     random, halves = np.random.default_rng(0), ([], [])
     for _, group in groupby(BUGS, lambda bug: bug.cause):
         for one in random.permutation(list(group)):
             min(halves, key=len).append(one)
-    return map(tuple, halves)
+    return tuple(halves[0])
 
 
-FOR_TUNING, HELD_OUT = _split()
+IN_CI = _half()
 
 
 def int8(x, group=None):
