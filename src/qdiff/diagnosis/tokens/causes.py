@@ -1,8 +1,10 @@
 """Why some of a text's tokens are beyond a near tie: the prompt, the sampler or the arithmetic."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.diagnosis.catalogue.faults import sampling, tokenization
@@ -49,7 +51,7 @@ def explain(
     if subject.greedy is False and temperature:
         summary = f"The text is a plausible sample at a temperature near {temperature}."
         return expected(summary, "Any bug that leaves the text fluent.")
-    if reading := _other_reading(subject, noise, needed):
+    if reading := _other_reading(subject, picks, noise, needed):
         if reading.is_bug:
             return replace(bug(tokenization, reading.words), at_fault=reading.culprit)
         fits_another = expected(reading.words, SMALL_BUGS)
@@ -83,11 +85,13 @@ def _fits(
     subject: Subject, effects: Effects, picks: Picks, noise: Floats, sample: AsSample
 ) -> Iterator[Fit]:
     """A text that could be a sample is tried only against the faults that it leans towards."""
+    may_fit = _screen(subject, picks, noise)
     for fault in subject.faults:
         if sample.plausible and not fault.fluent:
             continue
         for index, variant in enumerate(fault.variants(subject.conditions)):
-            if not (effect := effects.effect(variant)):
+            is_scout = sample.plausible and not index
+            if not (is_scout or may_fit(variant)) or not (effect := effects.effect(variant)):
                 continue
             logits = picks.logits + effect.values
             likelihood = as_greedy(logits, noise)
@@ -97,15 +101,47 @@ def _fits(
             ).all() and likelihood > sample.likelihood:
                 yield Fit(likelihood, fault, variant)
             lean = leaning(picks.logits, effect.values, max(sample.temperature, LEAST_TEMPERATURE))
-            if sample.plausible and not index and abs(lean) < LEANING:
+            if is_scout and abs(lean) < LEANING:
                 break
 
 
-def _other_reading(subject: Subject, noise: Floats, needed: float) -> Remark | None:
+def _opening(subject: Subject, picks: Picks, noise: Floats) -> int | None:
+    """The tokens up to the second miss, if a pass over them alone is much shorter.
+
+    A cause must explain these too, and nearly none does.
+    """
+    misses = np.flatnonzero(picks.deficits() > NEAR_TIE * noise)[:2]
+    if not len(misses):
+        return None
+    end = subject.conditions.call_ends[picks.positions[misses[-1]]]
+    return int((picks.positions < end).sum()) if 4 * end < 3 * len(picks.history) else None
+
+
+def _screen(subject: Subject, picks: Picks, noise: Floats) -> Callable[[Variant], bool]:
+    if not (count := _opening(subject, picks, noise)):
+        return lambda variant: True
+    tokens = picks.history[: picks.positions[count - 1] + 1]
+
+    def may_fit(variant: Variant) -> bool:
+        baseline = subject.cache.baseline(tokens, picks.positions[:count])
+        effect = subject.cache.effects(baseline, picks.ids[:count]).effect(variant)
+        if not effect:
+            return False
+        deficits = picks.deficits(picks.logits[:count] + effect.values)
+        return bool((deficits <= NEAR_TIE * noise[:count]).all())
+
+    return may_fit
+
+
+def _other_reading(subject: Subject, seen: Picks, noise: Floats, needed: float) -> Remark | None:
     if subject.meant is None or subject.tokens_seen:
         return None
-    fits, model = [], subject.model
+    fits, model, count = [], subject.model, _opening(subject, seen, noise)
     for remark, ids in readings.other_readings(model.file, model.tokenizer, subject.meant):
+        if count:
+            opening = true_picks(subject.cache, ids, subject.run.generated[:count])[1]
+            if (opening.deficits() > NEAR_TIE * noise[:count]).any():
+                continue
         picks = true_picks(subject.cache, ids, subject.run.generated)[1]
         likelihood = as_greedy(picks.logits, noise)
         if (picks.deficits() <= NEAR_TIE * noise).all() and (
