@@ -1,6 +1,5 @@
 """The next step after a comparison: an engine's own setting, or a command that can be pasted."""
 
-import re
 from dataclasses import dataclass, replace
 
 from qdiff.comparison.results import Side
@@ -80,16 +79,12 @@ def closing_the_gap(a: Side, b: Side, found: PairDiagnosis, commands: Commands) 
         CACHE: WIDER_CACHE,
         ORDER: SAME_ORDER,
     }
-    engines = {_engine(side) for side in (a, b) if side.setup is None or side.emulated}
+    sides = (side for side in (a, b) if side.setup is None or side.emulated)
+    engines = [str(side.setup or side.run.setup or side.run.engine) for side in sides]
     if engines and found.causes and (fix := fixes.get(found.causes[0])):
-        steps.append(fix.words(engines.pop() if len(engines) == 1 else None))
+        own = set(map(fix.words, engines))
+        steps.append(own.pop() if len(own) == 1 else fix.words(None))
     if found.causes and not all(side.setup and side.setup.is_exact for side in (a, b)):
         command = f"qdiff run exact -m {commands.model} {commands.prompt}"
         steps.append(f"`{command}` gives the same bits everywhere.")
     return " ".join(steps) or None
-
-
-def _engine(side: Side) -> str:
-    """The first word of the engine that a side is, or emulates."""
-    said = str(side.setup or side.run.setup or side.run.engine or "")
-    return re.sub(r"^llama(cpp|-).*", "llama.cpp", said).partition(" ")[0].partition("-")[0]

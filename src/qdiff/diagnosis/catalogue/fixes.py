@@ -1,5 +1,6 @@
 """What to change, in general and in the terms of each engine."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -21,7 +22,9 @@ class Fix:
             "MLX": self.mlx,
             "transformers": self.transformers,
         }
-        said = (engine or "").lower().replace("llama-", "llama.cpp ")  # As in llama-server.
+        said = re.sub(
+            "llama(cpp|-)", "llama.cpp ", (engine or "").lower()
+        )  # A preset, or llama-cli.
         named = [name for name in lines if name.lower() in said][:1] or lines
         return " ".join([self.general, *(f"In {n}, {lines[n]}." for n in named if lines[n])])
 
