@@ -25,10 +25,10 @@ from qdiff.server.worker import Worker
 
 POSTS: dict[str, Reader] = {
     "/v1/chat/completions": chat.ChatCompletion,
-    "/v1/chat/completions/input_tokens": chat.count_tokens,
+    "/v1/chat/completions/input_tokens": partial(lookups.input_tokens, chat.read_conversation),
     "/v1/completions": completions.Completion,
     "/v1/responses": responses.Response,
-    "/v1/responses/input_tokens": responses.count_tokens,
+    "/v1/responses/input_tokens": partial(lookups.input_tokens, responses.read_conversation),
     "/v1/messages": messages.Message,
     "/v1/messages/count_tokens": messages.count_tokens,
     "/v1/embeddings": embeddings.Embeddings,

@@ -39,11 +39,6 @@ def _message(message: Fields) -> Json:
     return message.values | {"content": message.text("content")}
 
 
-def count_tokens(service: Service, fields: Fields) -> Json:
-    ids = read_conversation(fields).prompt(service, fields).ids
-    return {"object": "response.input_tokens", "input_tokens": len(ids)}
-
-
 class ChatCompletion(Choices):
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 

@@ -3,8 +3,11 @@
 Those for tokens are llama-server's. They take vLLM's names too, by which lm-eval finds a tokenizer.
 """
 
+from collections.abc import Callable
+
 from qdiff.runs.served.reading import piece_of
 from qdiff.server.apis.chat import read_conversation
+from qdiff.server.conversation import Conversation
 from qdiff.server.errors import Json
 from qdiff.server.fields import Fields
 from qdiff.server.service import Service
@@ -87,6 +90,11 @@ def detokenize(service: Service, fields: Fields) -> Json:
     pieces = {token: piece_of(token, service.tokenizer) for token in set(ids)}
     text = b"".join(map(pieces.__getitem__, ids)).decode(errors="replace")
     return {"content": text, "prompt": text}
+
+
+def input_tokens(read: Callable[[Fields], Conversation], service: Service, fields: Fields) -> Json:
+    ids = read(fields).prompt(service, fields).ids
+    return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
 
 def apply_template(service: Service, fields: Fields) -> Json:

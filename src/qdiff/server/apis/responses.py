@@ -25,12 +25,7 @@ ECHOED: Json = {
 ECHOED |= {"parallel_tool_calls": True, "reasoning": None, "text": {"format": {"type": "text"}}}
 
 
-def count_tokens(service: Service, fields: Fields) -> Json:
-    ids = _conversation(fields).prompt(service, fields).ids
-    return {"object": "response.input_tokens", "input_tokens": len(ids)}
-
-
-def _conversation(fields: Fields) -> Conversation:
+def read_conversation(fields: Fields) -> Conversation:
     messages, tools = [], []
     if instructions := fields.get("instructions", str):
         messages.append({"role": "system", "content": instructions})
@@ -91,7 +86,7 @@ class Response(Reply):
         else:
             top = top or None
         fields.inner("stream_options")
-        conversation = _conversation(fields)
+        conversation = read_conversation(fields)
         super().__init__(service, fields, conversation.ask(service, fields, max_tokens, top=top))
         self._echoed = {name: fields.values.get(name) for name in ECHOED if name in fields}
         self._echoed = ECHOED | self._echoed | {"tools": conversation.tools}
