@@ -118,6 +118,11 @@ def test_a_pasted_command_keeps_the_flags_that_may_change_a_logit(path):
     assert "abc123" not in said
 
 
+def test_speculation_and_a_server_s_own_settings_are_passed_over():
+    flags = "-md d.gguf --draft-max 16 -ngld 99 -rea auto --cors-origins * -lm mmap -fa -ub 8"
+    assert sort_flags(flags.split()).kept == ("-fa", "on", "-ub", "8")
+
+
 @pytest.mark.parametrize("flags", ["-ot exps=CPU,token_embd.weight=CPU", "-cmoe", "-ncmoe 3"])
 def test_tensors_put_on_the_cpu_are_passed_over_only_without_a_device(flags):
     assert sort_flags(f"{flags} -dev none".split()).kept == ("-dev", "none")
@@ -132,6 +137,7 @@ def test_tensors_put_on_the_cpu_are_passed_over_only_without_a_device(flags):
         ("-mg 1", "cannot pass -mg"),
         ("GGML_VK_DISABLE_F16=1 llama-cli", "Set it before"),
         ("--chat-template-file t.jinja", "Give it before"),
+        ("--reasoning off", "Give `enable_thinking` in"),
     ],
 )
 def test_a_flag_that_may_change_a_logit_is_never_dropped(path, flags, complaint):

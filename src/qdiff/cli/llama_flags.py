@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from qdiff.capture.llamacpp.pasted import SLOTS, SPECULATION, UPKEEP, is_bare
 from qdiff.cli import options
 from qdiff.cli.output import note
 from qdiff.engine.devices import real_gpu
@@ -42,25 +43,17 @@ USUAL = {
     **_each("--mirostat --dry-multiplier --xtc-probability --dynatemp-range", "0", "0.0"),
     **_each("--typical --typical-p", "1", "1.0"),
 }
-# These tune llama.cpp's kernels, memory, speculation or logs. True for those that take a value.
-PASSED_OVER = dict.fromkeys(
-    _each(
-        "-b --batch-size -ub --ubatch-size -tb --threads-batch --threads-http -ctk --cache-type-k "
-        "-ctv --cache-type-v --cache-reuse -cram --cache-ram -ctxcp --ctx-checkpoints --keep -dt "
-        "--defrag-thold --prio --poll --numa -lm --load-mode -fit --fit -to --timeout -sps "
-        "--slot-prompt-similarity -lv --verbosity --log-verbosity --log-colors -fa --flash-attn "
-        "--spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --draft-p-min --draft-max "
-        "--draft-min --spec-draft-ngl -ngld --gpu-layers-draft --spec-type --log-file"
-    ),
-    True,
-) | dict.fromkeys(
-    _each(
-        "--mlock --no-mmap --swa-full --repack -nr --no-repack --no-warmup -bs --backend-sampling "
-        "--slots --no-ui --no-webui --perf --no-perf -v --verbose --log-disable --log-prefix "
-        "--log-timestamps --spec-default"
-    ),
-    False,
+TUNING = (
+    "-b --batch-size -ub --ubatch-size -tb --threads-batch -ctk --cache-type-k -ctv --cache-type-v "
+    "-fa --flash-attn",
+    "--swa-full --repack -nr --no-repack -bs --backend-sampling",
 )
+# These tune llama.cpp's kernels, memory, speculation or logs. True for those that take a value.
+PASSED_OVER = {
+    flag: flag in valued.split()
+    for valued, switches in (TUNING, SLOTS, SPECULATION, UPKEEP)
+    for flag in f"{valued} {switches}".split()
+}
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -80,8 +73,7 @@ def translated(argv: Sequence[str]) -> list[str]:
             words[0] = "all"
         if word in PASSED_OVER:
             passed.append(word)
-            is_bare = word in ("-fa", "--flash-attn") and value not in ("on", "off", "auto")
-            if PASSED_OVER[word] and words and not is_bare:
+            if PASSED_OVER[word] and words and not is_bare(word, value):
                 words.popleft()
         elif value in USUAL.get(word, ()):
             words.popleft()
