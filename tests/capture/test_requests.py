@@ -61,6 +61,7 @@ def test_a_whole_request_makes_the_servers_own_prompt(path, url, tmp_path, name)
     [
         ({"prompt": "Time?", "n_predict": 4}, "Time?"),
         ({"prompt": "Time?", "think": False}, "</think>\n\n"),
+        ({"messages": [ASK], "reasoning_effort": "none"}, "</think>\n\n"),
         (
             {"input": "Time?", "instructions": "Be brief."},
             "Time?<|im_end|>\n<|im_start|>assistant\n",
@@ -98,6 +99,20 @@ def test_two_saved_responses_are_compared_on_the_given_prompt(path, url, tmp_pat
         (tmp_path / name).write_bytes(saved)
     done = command("compare", tmp_path / "a", tmp_path / "b", "-m", path, "-p", "Time?", "--json")
     assert (done.json["verdict"], done.json["pairs"][0]["steps"]) == ("identical", 3)
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct"])
+def test_a_message_in_parts_and_a_date_are_read_as_the_server_read_them(path, tmp_path, name):
+    template = "--chat-template-file", peers.llama_cpp_source() / f"models/templates/{name}.jinja"
+    content = [{"type": "text", "text": text} for text in ("Time?", "Quick!")]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
+    body |= {"logprobs": True, "top_logprobs": 20, "logit_bias": [[300, 50]]}
+    (sent := tmp_path / "request.json").write_text(json.dumps(body))
+    with llama_cpp.serving(path, "--jinja", *template) as url:
+        saved = llama_cpp.fetch(f"{url}/v1/chat/completions", sent.read_bytes())
+    (tmp_path / "saved").write_bytes(saved)
+    options = "-m", path, "--messages", sent, *template, "--no-greedy", "--json"
+    assert command("diagnose", tmp_path / "saved", *options).json["verdict"] == "expected"
 
 
 PASTED = """./build/bin/llama-server -m "my model.gguf" --host 127.0.0.1 --port 8080 \\

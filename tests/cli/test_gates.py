@@ -150,6 +150,21 @@ def test_rows_that_are_off_by_one_are_the_files_mistake(path, run, tmp_path, shi
         assert f"off by one: each is the model's row for one position {which}" in done.err
 
 
+def test_rows_that_are_merely_very_wrong_are_not_off_by_one():
+    truth = np.random.default_rng(0).normal(0, 1, (16, 512))
+    truth[np.arange(16), np.arange(16)] = -50
+    ids = np.arange(16)[:, None] + [0, 100, 200]
+    run = Run(np.arange(16), top_ids=ids, top_logprobs=np.tile([-1.0, -2.0, -3.0], (16, 1)))
+    assert excerpts.misalignment(run, truth.__getitem__) is None
+
+
+@pytest.mark.parametrize("token", [None, 301])
+def test_other_tokens_from_the_same_bits_are_no_rounding(path, run, token):
+    sides = [replace(run, next_token=one, followed=True) for one in (token, 300)]
+    found = qdiff.compare(path, sides, threads=1)
+    assert (found.verdict, found.causes) == ("expected", ())
+
+
 @pytest.mark.parametrize("name", ["run.npz", "run.safetensors"])
 def test_a_run_that_is_too_long_for_memory_keeps_every_bit(path, run, tmp_path, monkeypatch, name):
     for place in "qdiff.runs.rows", "qdiff.runs.containers":

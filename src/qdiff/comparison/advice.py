@@ -18,6 +18,7 @@ from qdiff.text.intended import IntendedPrompt
 
 LONGEST_QUOTED = 60  # Characters of a prompt that a command spells out.
 BISECT = Fix("Find the kernel that gives it.", **OTHER_KERNELS).words(None)
+SAME_SAMPLER = "Give both a temperature of 0, or the same sampler and seed."
 SAME_ORDER = Fix(
     "Give both the same device and batches.",
     llama_cpp="pass the same `-dev` and `-ub`, with `-np 1 --no-cache-prompt`",

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qdiff.arrays import first_difference, shared_length
-from qdiff.comparison.advice import BISECT, Commands, closing_the_gap
+from qdiff.comparison.advice import BISECT, SAME_SAMPLER, Commands, closing_the_gap
 from qdiff.comparison.causes import ONLY_ORDER, explain
 from qdiff.comparison.results import Pair, Side
 from qdiff.comparison.setups import SetupRunner
@@ -47,6 +47,11 @@ class PairJudge:
         if is_finite and a.setup and b.setup and (explained := explain(a, b, self.runner)):
             return replace(explained, next_step=closing_the_gap(a, b, explained, self.commands))
         found = self._diagnosed(a, b, pair)
+        if found.verdict in ("identical", "expected") and pair.fork and pair.distance.is_zero:
+            summary = "The logits have the same bits, and the runs take different tokens from them."
+            return replace(
+                found, verdict="expected", causes=(), summary=summary, next_step=SAME_SAMPLER
+            )
         if found.verdict != "bug" and pair.fork:
             found = self._by_presets(a, b, found)
         if found.verdict == "expected" and not found.next_step:

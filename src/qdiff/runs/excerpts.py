@@ -33,11 +33,13 @@ def misalignment(run: Run, true_rows: Callable[[Integers], Floats]) -> str | Non
     if len(near) < 2:
         return None
     truth = dict(zip(near.tolist(), true_rows(near), strict=True))
+    errors = [
+        {p: _error(run, index, row) for p, row in truth.items()} for index in indices.tolist()
+    ]
     for shift, which in (-1, "earlier"), (1, "later"):
         nearer = [
-            NEARER * _error(run, index, truth[position + shift])
-            < _error(run, index, truth[position])
-            for index, position in zip(indices.tolist(), at.tolist(), strict=True)
+            NEARER * row[position + shift] < min(row[position], _typical(row, position + shift))
+            for row, position in zip(errors, at.tolist(), strict=True)
             if position + shift in truth
         ]
         if 2 * sum(nearer) > len(nearer):
@@ -52,6 +54,11 @@ def misalignment(run: Run, true_rows: Callable[[Integers], Floats]) -> str | Non
                 f"{which}. The mistake is in the file, not in the engine. {cure}."
             )
     return None
+
+
+def _typical(errors: dict[int, float], apart: int) -> float:
+    """A very wrong row can be further from its own position's than from any other."""
+    return float(np.median([error for position, error in errors.items() if position != apart]))
 
 
 def nearest(runs: Sequence[Run], file: ModelFile) -> Run:

@@ -77,7 +77,12 @@ def _chat_parts(request: dict[str, Any], turns: Any, name: str, goes_on: bool) -
     )
     if request.get("add_generation_prompt") is False and not is_open:
         variables["add_generation_prompt"] = False
-    parts = {"messages": chat.messages, "tools": chat.tools, "continue_final": bool(is_open)}
+    # Content stays in its parts, since servers join them differently.
+    messages = [
+        turn | {"content": given["content"]} if isinstance(given.get("content"), list) else turn
+        for turn, given in zip(map(dict, chat.messages), turns, strict=True)
+    ]
+    parts = {"messages": messages, "tools": chat.tools, "continue_final": bool(is_open)}
     if isinstance(template := request.get("chat_template"), str):
         parts["template"] = template
     return parts | {"variables": {**variables, **chat.variables}}

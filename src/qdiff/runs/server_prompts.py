@@ -10,6 +10,7 @@ from qdiff.runs.replies import Reply
 from qdiff.runs.run import Truncation
 from qdiff.text import chat
 from qdiff.text.intended import IntendedPrompt
+from qdiff.text.prompt import chat_template
 from qdiff.text.readings import other_readings
 from qdiff.text.tokenizer import Tokenizer
 
@@ -37,7 +38,7 @@ class PromptRead:
 def prompts_read(
     reply: Reply, meant: IntendedPrompt | None, file: ModelFile, tokenizer: Tokenizer
 ) -> list[PromptRead]:
-    """The likeliest first. There are several only where the template's date is in doubt."""
+    """The likeliest first. There are several only where a date or a joint is in doubt."""
     if reply.prompt_ids:
         is_cut = meant is not None and _lost_words(len(reply.prompt_ids), meant, tokenizer)
         cut = _truncation(reply, len(reply.prompt_ids), meant) if meant and is_cut else None
@@ -49,7 +50,8 @@ def prompts_read(
     if meant is None:
         raise QdiffError("the response does not say what the prompt was. Give it with -p.")
 
-    count, options = reply.prompt_count, list(_on_each_day(reply, meant))
+    count = reply.prompt_count
+    options = [dated for one in meant.joinings() for dated in _on_each_day(reply, one, file)]
     fits = [
         PromptRead(list(one.prompt.ids), one.prompt.text or None, remarks)
         for one, remarks in options
@@ -73,7 +75,7 @@ def prompts_read(
 
 
 def _on_each_day(
-    reply: Reply, meant: IntendedPrompt
+    reply: Reply, meant: IntendedPrompt, file: ModelFile
 ) -> Iterator[tuple[IntendedPrompt, tuple[str, ...]]]:
     if not meant.needs_date:
         yield meant, ()
@@ -82,7 +84,10 @@ def _on_each_day(
     if when := reply.created:
         zones = (datetime.timezone(datetime.timedelta(hours=hours)) for hours in TIME_ZONES)
         days = [when.date(), *(when.astimezone(zone).date() for zone in zones)]
-    for day in dict.fromkeys([*days, chat.DATE]):
+    # A template that reads no clock keeps a day of its own, unless llama-server gives it one.
+    template = meant.template or chat_template(file)
+    is_told = "strftime_now" in template or reply.server == "llama-server"
+    for day in dict.fromkeys([*days, chat.DATE] if is_told else [chat.DATE, *days]):
         source = "from the response's time" if day in days else "as on a server with no clock"
         remark = f"The template prints the date, taken as {day} {source}. Set it with --date."
         yield meant.rebuilt(date=day), (remark,)

@@ -113,12 +113,5 @@ def read_tool_choice(fields: Fields) -> tuple[str, str | None]:
     return "required", function.require("name", str)
 
 
-def effort_variables(effort: str | None) -> Json:
-    """Templates know an effort, or a switch."""
-    if effort == "none":
-        return {"enable_thinking": False}
-    return {"reasoning_effort": effort} if effort else {}
-
-
 def tool_call(identity: str, name: str, arguments: str | Json) -> Json:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -45,6 +45,8 @@ def render(
         {k: v for k, v in turn.items() if v is not None or k == "content"} for turn in messages
     ]
     given: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
+    if date:  # As llama-server gives it. Llama 3.1's template reads no clock.
+        given["date_string"] = f"{date:%d %b %Y}"
     request = {
         "template": template,
         "variables": {**given, **(variables or {}), "messages": turns},

@@ -8,11 +8,13 @@ from typing import Any
 
 from qdiff.arrays import shared_length
 from qdiff.files.model_file import ModelFile
+from qdiff.text.messages import checked_messages
 from qdiff.text.prompt import Prompt, build_prompt
 from qdiff.text.tokenizer import Tokenizer
 
 # Two days that differ in every part, in the first and the last character of each.
 DAYS = datetime.date(1999, 12, 28), datetime.date(2024, 1, 1)
+JOINTS = "\n", "\n\n"  # llama-server's, and that of servers that merge a message for each part.
 DATE = r"[\w ,./-]{1,40}"
 
 
@@ -31,7 +33,7 @@ class IntendedPrompt:
         recipe = partial(build_prompt, file, tokenizer, **parts)
         prompt, message = recipe(), parts.get("text")
         if message is None and len(parts.get("messages") or []) == 1 and not parts.get("tools"):
-            message = parts["messages"][0].get("content")
+            message = checked_messages(parts["messages"])[0]["content"]
         return cls(prompt, message, recipe)
 
     @classmethod
@@ -52,6 +54,15 @@ class IntendedPrompt:
         recipe = partial(self.recipe, **changes)
         return replace(self, prompt=recipe(), recipe=recipe)
 
+    def joinings(self) -> list["IntendedPrompt"]:
+        """Itself, and as other servers join the parts of a message."""
+        messages = (self.recipe.keywords.get("messages") if self.recipe else None) or ()
+        contents = (turn.get("content") for turn in messages)
+        if not any(isinstance(content, list) and len(content) > 1 for content in contents):
+            return [self]
+        joined = (checked_messages(messages, joint=joint) for joint in JOINTS)
+        return [self, *(self.rebuilt(messages=turns) for turns in joined)]
+
     @property
     def template(self) -> str | None:
         """The one that was given in place of the file's."""
@@ -61,7 +72,9 @@ class IntendedPrompt:
     def words(self) -> list[str]:
         """The texts of its messages, which every template keeps."""
         parts = self.recipe.keywords if self.recipe else {}
-        earlier = [turn.get("content") for turn in parts.get("messages") or ()]
+        contents = (turn.get("content") for turn in parts.get("messages") or ())
+        pieces = (x if isinstance(x, list) else [{"text": x}] for x in contents)
+        earlier = [piece["text"] for content in pieces for piece in content]
         texts = [parts.get("system"), *earlier, parts.get("text")]
         return [text for text in texts if text and isinstance(text, str)]
 

@@ -48,12 +48,19 @@ class ChatRequest:
                 'Write it as {"enable_thinking": false}.'
             )
         if isinstance(effort := request.get("reasoning_effort"), str):
-            variables = {"reasoning_effort": effort, **variables}
+            variables = {**effort_variables(effort), **variables}
         return cls(
             tuple(checked_messages(request.get("messages"), source)),
             tuple(tool.declaration for tool in checked_tools(request.get("tools"))),
             variables,
         )
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Templates know an effort, or a switch."""
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"reasoning_effort": effort} if effort else {}
 
 
 def checked_tools(tools: Any) -> tuple[Tool, ...]:
@@ -75,14 +82,14 @@ def checked_tools(tools: Any) -> tuple[Tool, ...]:
     return tuple(checked.values())
 
 
-def checked_messages(messages: Any, source: str = "the messages") -> list[Message]:
+def checked_messages(messages: Any, source: str = "the messages", joint: str = "") -> list[Message]:
     """The messages, each with one string as its content, and its calls' arguments as objects."""
     if not isinstance(messages, list | tuple) or not messages:
         raise QdiffError(f"found no list of messages in {source}. Write them as {EXAMPLE}.")
-    return [_message(one, f"message {n} of {source}") for n, one in enumerate(messages, 1)]
+    return [_message(one, f"message {n} of {source}", joint) for n, one in enumerate(messages, 1)]
 
 
-def _message(message: Any, place: str) -> Message:
+def _message(message: Any, place: str, joint: str) -> Message:
     given = message if isinstance(message, Mapping) else {}
     checked = {key: value for key, value in given.items() if value is not None}
     if calls := checked.get("tool_calls"):
@@ -94,7 +101,7 @@ def _message(message: Any, place: str) -> Message:
         case {"role": str(), "content": str()}:
             return checked
         case {"role": str(), "content": [*parts]} if all(map(_is_text_part, parts)):
-            return checked | {"content": "".join(part["text"] for part in parts)}
+            return checked | {"content": joint.join(part["text"] for part in parts)}
         case {"role": str(role)} if "content" not in checked and (calls or role == "assistant"):
             return checked | {"content": ""}
     raise QdiffError(f"{place} needs a role, and content that is text. Write it as in {EXAMPLE}.")

@@ -8,10 +8,11 @@ from qdiff.server import limits
 from qdiff.server.answer import Answer, News
 from qdiff.server.apis.choices import Choices
 from qdiff.server.asking import read_max_tokens, read_schema
-from qdiff.server.conversation import Conversation, effort_variables, read_tool_choice, tool_call
+from qdiff.server.conversation import Conversation, read_tool_choice, tool_call
 from qdiff.server.errors import Json
 from qdiff.server.fields import Fields
 from qdiff.server.service import Service
+from qdiff.text.messages import effort_variables
 from qdiff.text.replies import Content, Reasoning, ToolCall
 
 ROLES = ("system", "developer", "user", "assistant", "tool")

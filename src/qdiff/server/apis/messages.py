@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from qdiff.runs.served.reading import Part
 from qdiff.server.answer import Answer, News
 from qdiff.server.asking import read_max_tokens, read_schema
-from qdiff.server.conversation import Conversation, effort_variables, tool_call
+from qdiff.server.conversation import Conversation, tool_call
 from qdiff.server.errors import Json
 from qdiff.server.fields import Fields
 from qdiff.server.reply import Reply
 from qdiff.server.service import Service
+from qdiff.text.messages import effort_variables
 from qdiff.text.replies import Content, Reasoning, ToolCall
 
 BLOCKS = {

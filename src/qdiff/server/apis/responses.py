@@ -7,11 +7,12 @@ from qdiff.runs.served.reading import Part
 from qdiff.server import limits
 from qdiff.server.answer import Answer, News
 from qdiff.server.asking import read_max_tokens, read_schema
-from qdiff.server.conversation import Conversation, effort_variables, read_tool_choice, tool_call
+from qdiff.server.conversation import Conversation, read_tool_choice, tool_call
 from qdiff.server.errors import Json, Refusal
 from qdiff.server.fields import Fields
 from qdiff.server.reply import Reply
 from qdiff.server.service import Service
+from qdiff.text.messages import effort_variables
 from qdiff.text.replies import Reasoning, ToolCall
 
 ITEMS = ("message", "function_call", "function_call_output", "reasoning")
