@@ -1,8 +1,9 @@
 """From text alone: real llama-server's samples, and its greedy texts under a wrong flag.
 
-    PYTHONPATH=tests python benchmarks/diagnosis/texts.py MODEL.gguf SAMPLES
+    PYTHONPATH=tests python benchmarks/diagnosis/texts.py MODEL.gguf SAMPLES [--seed FIRST]
 
-The samples take turns at four common settings. Each wrong flag gets a twentieth as many texts.
+The samples take turns at four common settings, and at lengths of 12 to 64 tokens. Each wrong flag
+gets a twentieth as many texts.
 """
 
 import argparse
@@ -23,28 +24,29 @@ SAMPLERS = (
     {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0},
 )
 WRONG_FLAGS = "--rope-freq-base 1000", "--rope-freq-scale 0.25"
-TOKENS = 24
+LENGTHS = 12, 24, 24, 32, 64
 
 
-def texts(model, flags, requests):
+def texts(model, flags, requests, first_seed):
     with llama_cpp.serving(model, *flags.split()) as url:
-        for seed, (question, sampler) in enumerate(requests):
+        for seed, (question, sampler) in enumerate(requests, first_seed):
             body = {"messages": [{"role": "user", "content": question}], **sampler}
-            body = json.dumps(body | {"max_tokens": TOKENS, "seed": seed}).encode()
+            length = LENGTHS[seed % len(LENGTHS)]
+            body = json.dumps(body | {"max_tokens": length, "seed": seed}).encode()
             reply = json.loads(llama_cpp.fetch(f"{url}/v1/chat/completions", body))
             yield question, reply["choices"][0]["message"]["content"]
 
 
-def main(model, samples):
+def main(model, samples, seed):
     judge, counts = qdiff.Judge(model, threads=1), Counter()
     questions = [form.format(topic) for form, topic in product(FORMS, TOPICS)]
     sampled = list(islice(zip(cycle(questions), cycle(SAMPLERS)), samples))
     greedy = [(question, {"temperature": 0}) for question in questions[: samples // 20]]
     for flags, requests in (("", sampled), *((flags, greedy) for flags in WRONG_FLAGS)):
-        for question, text in list(texts(model, flags, requests)) if requests else ():
+        for question, text in list(texts(model, flags, requests, seed)) if requests else ():
             found = judge.diagnose_text(question, text)
             counts[flags or "sampled", found.verdict, *found.causes] += 1
-            print(flags, found.verdict, *found.causes, repr(text[:60]), flush=True)
+            print(flags, found.verdict, *found.causes, repr(question), repr(text), flush=True)
     for outcome, count in counts.items():
         print(*outcome, count, sep=" | ")
 
@@ -53,4 +55,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("samples", type=int)
+    parser.add_argument("--seed", type=int, default=0)
     main(**vars(parser.parse_args()))
