@@ -60,6 +60,7 @@ def test_a_whole_request_makes_the_servers_own_prompt(path, url, tmp_path, name)
     ("saved", "end"),
     [
         ({"prompt": "Time?", "n_predict": 4}, "Time?"),
+        ({"prompt": ["Time?"]}, "Time?"),
         ({"prompt": "Time?", "think": False}, "</think>\n\n"),
         ({"messages": [ASK], "reasoning_effort": "none"}, "</think>\n\n"),
         (
@@ -113,6 +114,58 @@ def test_a_message_in_parts_and_a_date_are_read_as_the_server_read_them(path, tm
     (tmp_path / "saved").write_bytes(saved)
     options = "-m", path, "--messages", sent, *template, "--no-greedy", "--json"
     assert command("diagnose", tmp_path / "saved", *options).json["verdict"] == "expected"
+
+
+CALLED = {"name": "get_time", "arguments": '{"zone": "UTC"}', "call_id": "1"}
+USED = {"type": "tool_use", "id": "1", "name": "get_time", "input": {"zone": "UTC"}}
+SCHEMA = {"type": "object", "properties": {"zone": {"type": "string"}}}
+OTHER_APIS = {
+    "/v1/responses": {
+        "input": [
+            ASK,
+            {"type": "function_call", **CALLED},
+            {"type": "function_call_output", "call_id": "1", "output": "Noon"},
+        ],
+        "tools": [{"type": "function", "name": "get_time", "parameters": SCHEMA}],
+        "max_output_tokens": 1,
+    },
+    "/v1/messages": {
+        "messages": [
+            ASK,
+            {"role": "assistant", "content": [USED]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Noon"}],
+            },
+        ],
+        "tools": [{"name": "get_time", "input_schema": SCHEMA}],
+        "max_tokens": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("route", OTHER_APIS)
+def test_the_calls_of_other_apis_come_to_the_servers_count(path, tmp_path, route):
+    (sent := tmp_path / "request.json").write_text(json.dumps(OTHER_APIS[route]))
+    with llama_cpp.serving(path, "--jinja", "-c", 2048, "--temp", 0, "-l", "300+50") as url:
+        usage = json.loads(llama_cpp.fetch(url + route, sent.read_bytes()))["usage"]
+    made = command("inspect", path, "--messages", sent, "--json").json["prompt"]
+    assert len(made["tokens"]) == usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+
+
+@pytest.mark.parametrize(("temperature", "cause"), [(0, "sampling"), (0.8, "summation-order")])
+def test_a_requests_temperature_says_whether_it_was_to_sample(path, tmp_path, temperature, cause):
+    model, sampling = (
+        qdiff.load(path, "f32", threads=1),
+        qdiff.Sampling(temperature=0.8, top_k=3, seed=1),
+    )
+    run = qdiff.record(model, "Time?", 24, sampling=sampling, ignore_eos=True)
+    qdiff.Run(run.tokens, run.logits).save(tmp_path / "run")
+    (sent := tmp_path / "sent").write_text(
+        json.dumps({"messages": [ASK], "temperature": temperature})
+    )
+    done = command("diagnose", tmp_path / "run", "-m", path, "--messages", sent, "--json")
+    assert done.json["causes"] == [cause]
 
 
 PASTED = """./build/bin/llama-server -m "my model.gguf" --host 127.0.0.1 --port 8080 \\

@@ -98,3 +98,12 @@ def test_a_family_that_qdiff_cannot_run_is_captured_and_measured(seeded, tmp_pat
     replace(x, logits=x.logits * np.nan).save(broken)
     assert command("compare", a, broken, "-m", path, "--json").json["off"] == [str(broken)]
     assert "Only two run files" in command("compare", a, "f32", "-m", path).err
+
+
+@pytest.mark.parametrize("end", [b"\xe2\x82", b"\xf0\n\n", "\ufffd".encode()])
+def test_a_last_character_that_was_cut_short_is_left_out(seeded, tmp_path, end):
+    (path := tmp_path / "a.txt").write_bytes(b"It costs" + end)
+    assert qdiff.load_run(path, seeded(), prompt="Hi").text == "It costs"
+    path.write_bytes(b"It c\xf4sts" + end)
+    with pytest.raises(qdiff.QdiffError, match="not UTF-8"):
+        qdiff.load_run(path, seeded(), prompt="Hi")

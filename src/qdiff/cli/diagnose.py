@@ -12,7 +12,6 @@ from qdiff.errors import QdiffError
 from qdiff.reports.terminal.diagnosis import as_json, report
 from qdiff.runs import load_run
 from qdiff.runs.texts import printed_run
-from qdiff.text.prompt import read_text
 from qdiff.text.tokenizer import Tokenizer
 
 
@@ -50,10 +49,10 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    text = read_text(args.text_file) if args.text_file else args.text
-    if args.run is None and text is None:
+    has_text = args.text_file is not None or args.text is not None
+    if args.run is None and not has_text:
         raise QdiffError("nothing to diagnose. Give a run file, or -p PROMPT with --text OUTPUT.")
-    if args.run is not None and text is not None:
+    if args.run is not None and has_text:
         raise QdiffError("give a run file or the text that came out, not both.")
     file = options.model_of(args)
     meant = (
@@ -61,14 +60,18 @@ def main(args: Namespace) -> int:
     )
     run = load_run(args.run, file, prompt=meant) if args.run else None
     if args.text_file and meant:
-        run = printed_run(text, str(args.text_file), meant, Tokenizer(file))
+        run = printed_run(args.text_file, meant, Tokenizer(file))
+    greedy = args.greedy
+    if greedy is None and args.messages and options.request_of(args).samples:
+        note("The request has a temperature, so its tokens need not be the best ones.")
+        greedy = False
     with progress_bars() as progress:
         judge = Judge(file, threads=args.threads, allow=args.allow, progress=progress)
         if run is None:
             assert meant is not None
-            diagnosis = judge.diagnose_text(meant, text, greedy=args.greedy)
+            diagnosis = judge.diagnose_text(meant, args.text, greedy=greedy)
         else:
-            diagnosis = judge.diagnose(run, prompt=meant, greedy=args.greedy)
+            diagnosis = judge.diagnose(run, prompt=meant, greedy=greedy)
 
     if args.json:
         print_json(as_json(diagnosis))

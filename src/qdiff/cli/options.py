@@ -25,7 +25,7 @@ from qdiff.files.model_file import ModelFile
 from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 from qdiff.runs.reading import load_tokens
-from qdiff.runs.requests import read_saved_request
+from qdiff.runs.requests import SavedRequest, read_saved_request
 from qdiff.runs.run import Run
 from qdiff.runs.sizes import vocabulary_and_context
 from qdiff.sources import DEMO_PREFIX, from_hub, open_model, resolve
@@ -210,12 +210,32 @@ def intended_of(
     return intended
 
 
+def request_of(args: Namespace) -> SavedRequest:
+    goes_on = args.file is not None or args.prompt is not None
+    return read_saved_request(args.messages, goes_on, _as_chat)
+
+
+def _as_chat(request: dict[str, Any]) -> dict[str, Any]:
+    """A request to the Responses or the Messages API, as `qdiff serve` reads it."""
+    try:
+        from qdiff.server.apis import messages, responses
+        from qdiff.server.fields import Fields
+    except ImportError:
+        raise QdiffError(
+            "a request with this API's tools or reasoning is read by the server's code. "
+            'Run: pip install "gguf-qdiff[server]"'
+        ) from None
+    chat = (responses if "input" in request else messages).read_conversation(Fields(request))
+    made = {"messages": list(chat.messages), "tools": chat.tools}
+    return made | chat.variables | {"chat_template_kwargs": request.get("chat_template_kwargs")}
+
+
 def parts_of(args: Namespace) -> dict[str, Any]:
     """The arguments of `build_prompt`. An option overrides the same field of a saved request."""
     text = read_text(args.file) if args.file else args.prompt
     parts: dict[str, Any] = {}
     if args.messages:
-        request = read_saved_request(args.messages, goes_on=text is not None)
+        request = request_of(args)
         parts |= request.parts
         if "text" in parts and text is not None:
             raise QdiffError(f"{args.messages} has the whole prompt. Leave out the other.")

@@ -71,7 +71,7 @@ class Commands:
 def closing_the_gap(a: Side, b: Side, found: PairDiagnosis, commands: Commands) -> str | None:
     """What to change in the real engines, if two honest sides should come closer."""
     steps = []
-    if a.presets and b.presets and a.generated != b.generated:
+    if a.presets and b.presets and a.presets[0] != b.presets[0] and a.generated != b.generated:
         steps.append(commands.presets(a.presets[0], b.presets[0]))
     widen = f"llama-quantize --allow-requantize {commands.model} f32.gguf F32"
     fixes = {

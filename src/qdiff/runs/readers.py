@@ -51,7 +51,7 @@ def read_foreign(
             raise QdiffError(f"{path} is a text, and not a run file. Give its prompt with -p.")
         tokenizer = Tokenizer(file)
         meant = IntendedPrompt.of(prompt, file, tokenizer)
-        return printed_run(read_text(path), str(path), meant, tokenizer)
+        return printed_run(path, meant, tokenizer)
     raise QdiffError(
         f"{path} is not a run file. Give safetensors or .npz with tokens and logits, the output of "
         "llama-results or llama-debug, a server's response, or a text in a .txt file."

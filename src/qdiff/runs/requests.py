@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,11 @@ STEERING = (
     "response_format", "format", "grammar", "json_schema", "structured_outputs", "logit_bias",
     "ignore_eos", "min_tokens",
 )  # fmt: skip
+# Of OpenAI's Responses, and of Anthropic's Messages.
+FOREIGN_ITEMS = (
+    "function_call", "function_call_output", "reasoning",
+    "tool_use", "tool_result", "thinking", "redacted_thinking",
+)  # fmt: skip
 OLLAMAS_OWN = ("raw", "system", "options", "keep_alive", "think")
 
 
@@ -25,10 +30,18 @@ OLLAMAS_OWN = ("raw", "system", "options", "keep_alive", "think")
 class SavedRequest:
     parts: Mapping[str, Any]  # Arguments of `build_prompt`.
     steering: tuple[str, ...] = ()  # Its fields that keep the server from choosing freely.
+    samples: bool = False  # It asks for a temperature above 0.
 
 
-def read_saved_request(path: str | os.PathLike[str], goes_on: bool = False) -> SavedRequest:
-    """A chat or completion request, or only its messages. With `goes_on`, a turn follows them."""
+def read_saved_request(
+    path: str | os.PathLike[str],
+    goes_on: bool,
+    as_chat: Callable[[dict[str, Any]], dict[str, Any]],
+) -> SavedRequest:
+    """A chat or completion request, or only its messages. With `goes_on`, a turn follows them.
+
+    `as_chat` rewrites a request whose tools or reasoning are in another API's shape.
+    """
     try:
         request = json.loads(unfenced(read_text(path)))
     except (ValueError, RecursionError) as error:
@@ -46,12 +59,36 @@ def read_saved_request(path: str | os.PathLike[str], goes_on: bool = False) -> S
     if request.get("tool_choice") not in (None, "auto", "none"):
         steering.append("tool_choice")
 
-    if turns is None and isinstance(prompt := request.get("prompt"), str):
+    options = request["options"] if isinstance(request.get("options"), dict) else request
+    samples = isinstance(heat := options.get("temperature"), int | float) and heat > 0
+    if _is_foreign(request, turns):
+        request = as_chat(request)
+        turns = request["messages"]
+
+    if turns is None and "prompt" in request:
+        match request["prompt"]:
+            case str(prompt) | [str(prompt)]:
+                pass
+            case _:
+                raise QdiffError(f"the prompt in {path} is not one text. Give ids with --tokens.")
         # Ollama's /api/generate applies the template, and the other completion APIs do not.
         if request.get("raw") or not any(name in request for name in OLLAMAS_OWN):
-            return SavedRequest({"text": prompt, "raw": True}, tuple(steering))
+            return SavedRequest({"text": prompt, "raw": True}, tuple(steering), samples)
         turns = prompt
-    return SavedRequest(_chat_parts(request, turns, str(path), goes_on), tuple(steering))
+    return SavedRequest(_chat_parts(request, turns, str(path), goes_on), tuple(steering), samples)
+
+
+def _is_foreign(request: dict[str, Any], turns: Any) -> bool:
+    def objects(value: Any) -> list[dict[str, Any]]:
+        return [one for one in value if isinstance(one, dict)] if isinstance(value, list) else []
+
+    blocks = [block for turn in objects(turns) for block in objects(turn.get("content"))]
+    return (
+        any(one.get("type") in FOREIGN_ITEMS for one in (*objects(turns), *blocks))
+        or any("input_schema" in tool for tool in objects(request.get("tools")))
+        or ("input" in request and isinstance(request.get("reasoning"), dict))
+        or ("messages" in request and isinstance(request.get("thinking"), dict))
+    )
 
 
 def _chat_parts(request: dict[str, Any], turns: Any, name: str, goes_on: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From an output as people have it to the text that the model wrote."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from qdiff.errors import QdiffError
 from qdiff.runs.replies import Reply
 from qdiff.runs.run import Run
 from qdiff.text.intended import IntendedPrompt
+from qdiff.text.prompt import read_text
 from qdiff.text.replies.formats import ReasoningFormat, reply_format
 from qdiff.text.tokenizer import Tokenizer
 
@@ -24,14 +26,17 @@ _FOOTER = re.compile(
     r"|^ *\d+ (?:prompt tokens processed:|tokens generated)|^={10}\nPrompt: |^total duration: ",
     re.M,
 )
+# A limit on tokens can fall inside a character: its first bytes, or what a terminal made of them.
+_CUT_CHARACTER = re.compile("([\udcc2-\udcf4][\udc80-\udcbf]{0,2}|(?<!\ufffd)\ufffd)\\s*$")
 _THINK = ReasoningFormat("<think>", "</think>")
 _HARMONY = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 _LINE_ENDS = r"((?:\\n|\n)*)"
 ASK_FOR_TOKENS = "Ask for logprobs, in a response that is not streamed."
 
 
-def printed_run(printed: str, name: str, meant: IntendedPrompt, tokenizer: Tokenizer) -> Run:
+def printed_run(path: str | os.PathLike[str], meant: IntendedPrompt, tokenizer: Tokenizer) -> Run:
     """A run of what a program printed, which may have the prompt before it and timings after."""
+    name, printed = str(path), read_text(path, errors="surrogateescape")
     text, left_out = _COLOURS.sub("", printed), []
     if header := _HEADER.search(text):
         text = text[header.end() :]
@@ -42,6 +47,11 @@ def printed_run(printed: str, name: str, meant: IntendedPrompt, tokenizer: Token
     if footer := _FOOTER.search(text):
         text = text[: footer.start()]
         left_out.append("the program's last lines")
+    if cut := _CUT_CHARACTER.search(text):
+        text = text[: cut.start()]
+        left_out.append("the part of a character at its end")
+    if re.search("[\udc80-\udcff]", text):
+        raise QdiffError(f"{name} is not UTF-8 text. Save it as UTF-8.")
     if not text.strip():
         raise QdiffError(f"{name} has no text after the prompt. Save what the engine wrote.")
     remarks = [f"{name} is read without {' or '.join(left_out)}."] if left_out else []

@@ -144,7 +144,7 @@ def _conversation(
     return turns
 
 
-def read_text(path: str | os.PathLike[str], *, whole: bool = False) -> str:
+def read_text(path: str | os.PathLike[str], *, whole: bool = False, errors: str = "strict") -> str:
     """A file in UTF-8, UTF-16 or UTF-32, with no byte-order mark and every line end as LF.
 
     Unless it is wanted `whole`, one final line end is dropped, as llama.cpp's `-f` drops it.
@@ -152,7 +152,7 @@ def read_text(path: str | os.PathLike[str], *, whole: bool = False) -> str:
     try:
         data = Path(path).read_bytes()
         # The standard library's test for the three encodings. Nothing in it is about JSON.
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data), errors)
     except OSError as error:
         raise QdiffError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:

@@ -25,10 +25,10 @@ KEYS: dict[type[Part], str] = {Reasoning: "thinking", Content: "text"}
 
 
 def count_tokens(service: Service, fields: Fields) -> Json:
-    return {"input_tokens": len(_conversation(fields).prompt(service, fields).ids)}
+    return {"input_tokens": len(read_conversation(fields).prompt(service, fields).ids)}
 
 
-def _conversation(fields: Fields) -> Conversation:
+def read_conversation(fields: Fields) -> Conversation:
     fields.require("messages", list)
     messages = [turn for message in fields.each("messages") for turn in _turns(message)]
     if messages and (system := fields.text("system")):
@@ -88,7 +88,7 @@ class Message(Reply):
         fields.require("max_tokens", int)
         self._max_tokens = read_max_tokens(fields, None, "max_tokens")
         fields.first_of("system")
-        ask = _conversation(fields).ask(service, fields, self._max_tokens)
+        ask = read_conversation(fields).ask(service, fields, self._max_tokens)
         super().__init__(service, fields, ask)
         self._index, self._calls = -1, itertools.count()
         self._open: type[Part] | None = None
