@@ -20,6 +20,7 @@ IN_PLAY = 3.0
 SAMPLED_IDS = 1024
 TOP_IDS = 64  # The most entries of a row that are used, where a run has only the best.
 FORBIDDEN = -1e4  # Engines forbid a token with a logit at or below this, often minus infinity.
+ABSURD = 1e18  # A logit whose square float32 cannot hold, as from unwritten memory.
 # Servers give the logarithm of a float32 probability, which is coarse where that is subnormal.
 LEAST_LOGPROB = -85.0
 # Log-probabilities came from 16-bit logits if they have about as many ties as those would.
@@ -46,6 +47,11 @@ RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
 RATIO_SLACK = 1.5  # Over the root of the rows: a few rows are a few draws, and so vary more.
 # The ratio past which an error is more than a rounding's. A bug as large as the noise gives 1.4.
 CLOSE_RATIO = 1.15
+# Real llama.cpp's error under 8 bits is within 4% of its emulation's, over 56 rows. So from the
+# first ratio the search goes on, and from the second the run is not expected.
+SURPLUS = 1.08, 1.2
+SURPLUS_SLACK = 0.4  # Over the root of the rows.
+OUTSHONE = 0.05  # By so much, a better correlation shows that the engine has another rounding.
 KIN_RATIO = 6.0  # Roundings with as many bits differ in size by less than this factor.
 MIRROR_GAP = 0.15  # By how much a coarse rounding must correlate better than its mirror image.
 MIX_GAIN = 0.03  # What a second rounding must add to the correlation.
@@ -86,6 +92,7 @@ QUIET_RATIO = 5.0  # The rows before a step of this size are searched by themsel
 SIGNIFICANT = 4.5  # Standard errors. Dozens of hypotheses are tried on each run.
 SUSPECT = 3.5  # Standard errors: too few to name a bug, and too many to call the run expected.
 LEAD = 2.5  # Standard errors from which a fault is worth fitting, or trying in fewer layers.
+ALIGNED = 0.4  # Or this correlation, since the slopes of a chaotic model's rows scatter widely.
 SLOPES = (0.55, 1.6)  # A variant that is nearly the engine's own bug gives a slope near 1.
 # A fault is ruled out if its slope is this many standard errors from 1, and this far.
 EXCLUDED = 3.0, 0.3
@@ -96,6 +103,13 @@ ROUGH_SHARE = 0.45  # A fault that rounds shares only the systematic part of its
 # A bug can make a model magnify 8-bit noise until that is half of the error. With tiled heads, the
 # right fault then explains 0.4, and the next one 0.01.
 CHAOTIC_SHARE = 0.3
+# With no scale on attention's scores, nearly all of it is noise. The run must then be this nearly
+# as like that model as its own two emulations are, and so many times as like it as any other fault.
+CONSISTENT, FAVOURITE = 0.9, 1.4
+LEAST_LIKENESS = 0.06  # Its share even so. Two models that are broken in other ways share 0.01.
+# A fitted amount may leave this much over the noise, for each part of the error that it explains.
+# Or this ratio of squares, which is a correct engine's.
+LEFT_OVER, SNUG = 0.25, 1.04
 LEAST_ROWS = 4  # Fewer name only a fault that explains nearly all.
 LEAST_PROMISE = 0.2  # The share from which a fault is tried out of turn, and listed as a candidate.
 NARROWING_GAIN = 1.1  # Fewer calls or layers must raise that share by this factor.
@@ -110,11 +124,20 @@ FEW_ROWS = 8
 # left, and until its slope is this near to 1: three digits.
 STEP_GAIN, SETTLED_SLOPE = (3.0, 0.01), 0.003
 
+# Scouting
+
+CLEAR = 2.5  # Times 8-bit noise: an error that a few rows show as well as many.
+TIED = 0.9  # The share of the best variant's promise from which later rows must decide.
+LAYER_ALIGNMENT = 0.2  # The correlation with a layer's absence, from which faults are tried in it.
+RUINOUS = 0.3  # The least error of misread weights, over the logits' spread.
+
 # Retracing position 0
 
 # The largest relative change of a value, in the first replica and the last: float32's own error.
 PERTURBATIONS = 1.5e-7, 1e-6
-SAME_PATH = 1e-3  # Of the rounding's error. Rows whose paths part differ by a tenth of it or more.
+# Rows took one path if they are within this share of the rounding's error, or so many times
+# float32's. Rows whose paths part early differ by a tenth of the rounding's error or more.
+SAME_PATH = 1e-3, 2.5
 TRACEABLE = 10.0  # Times float32's error at position 0: the least that may be put down to a bug.
 
 # Tokens

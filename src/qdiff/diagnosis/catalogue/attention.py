@@ -1,16 +1,16 @@
 """Faults of attention."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qdiff.arrays import Floats
+from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
-from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
-from qdiff.diagnosis.emulation.attention import attention
+from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault, rarely
+from qdiff.diagnosis.emulation.attention import attention, grouped
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.graph import Attention, Scale, Scan, SoftCap
@@ -50,6 +50,8 @@ def attention_scale(conditions: Conditions) -> Iterator[Variant]:
     # None; twice; by the model's width; by another size of head; the usual one.
     usual = 1 / true, true, width**-0.5 / true, 0.5**0.5, 2**0.5, ops[0].head_size ** -0.5 / true
     yield from map(factor.at, usual)
+    # The root on both sides, or on neither; the root of it; a factor where a divisor was meant.
+    yield from rarely(map(factor.at, (0.5, 2, true**-0.5, true**2, true**-2)))
 
 
 @fault(
@@ -66,7 +68,10 @@ def attention_scale(conditions: Conditions) -> Iterator[Variant]:
 def attention_mask(conditions: Conditions) -> Iterator[Variant]:
     if conditions.model.graph.attentions:
         yield from _windows(conditions)
-        yield from _masks(conditions)
+        yield from _masks_ahead(conditions)
+        yield from _hidden_tokens(conditions)
+        yield from _unwritten_slots(conditions)
+        yield from _windows_beside_sinks(conditions)
 
 
 def _windows(conditions: Conditions) -> Iterator[Variant]:
@@ -89,42 +94,99 @@ def _windows(conditions: Conditions) -> Iterator[Variant]:
     words = f"a sliding window of {{}} for the file's {true or 'none'}"
     size = Parameter("window", min(true or tokens, tokens), words, window, False, True, least=1)
     # A window's first effect is at the position that equals its size.
-    sizes = [conditions.onset, conditions.onset - 1] if conditions.onset else []
-    sizes = sizes or [2**power for power in range(3, 20) if 2**power < tokens][-3:]
+    sizes = [conditions.onset + by for by in (0, -1, 1)] if conditions.onset else []
+    sizes += [2**power for power in range(3, 20) if 2**power < tokens][-3:]
     for one in ([true - 1, true + 1] if true else []) + sizes:
         if one > 0 and one != true and min(one, true or one) < tokens:
             yield size.at(one, subtle=bool(true) and abs(one - size.true) == 1)
+    yield from rarely(size.at(one) for one in (1, 2, 4) if one < min(true or tokens, tokens))
 
 
-def _masks(conditions: Conditions) -> Iterator[Variant]:
-    calls, starts, ends = conditions.calls, conditions.call_starts, conditions.call_ends
+def _masks_ahead(conditions: Conditions) -> Iterator[Variant]:
+    def ahead(key: Hashable, words: str, limits: Integers, by: int, **defect: Any) -> Variant:
+        last = np.minimum(np.arange(len(limits)) + by, limits - 1)
+        variant = _variant(key, words, **{"mask": lambda q, k: k <= last[q], **defect})
+        return replace(variant, reach=limits)
+
+    calls, ends, tokens = conditions.calls, conditions.call_ends, conditions.tokens
     # A run that does not list its calls may have had fewer than it seems.
-    for key, limits in {calls: ends, (conditions.tokens,): ends * 0 + conditions.tokens}.items():
-        for words, ahead in (("a mask that shows the next token", 1), ("no causal mask", ends[-1])):
-            last = np.minimum(np.arange(len(ends)) + ahead, limits - 1)
-            yield _variant(("ahead", ahead, key), words, mask=lambda q, k, x=last: k <= x[q])
+    for key, limits in {calls: ends, (tokens,): ends * 0 + tokens}.items():
+        for words, by in (("a mask that shows the next token", 1), ("no causal mask", tokens)):
+            yield ahead(("ahead", by, key), words, limits, by)
+    others: dict[str, dict[str, Any]] = {
+        "a mask that shows the next two tokens": {"by": 2},
+        "masked scores set to 0": {"future": np.zeros_like},
+        "a mask of ones and zeros added to the scores": {"future": lambda x: x - 1},
+        "a mask that lowers scores by only 10": {"future": lambda x: x - 10},
+        "a transposed causal mask": {
+            "mask": lambda q, k: (k < conditions.call_starts[q]) | ((k >= q) & (k < ends[q]))
+        },
+    }
+    yield from rarely(
+        ahead((words, calls), words, ends, **{"by": tokens, **defect})
+        for words, defect in others.items()
+    )
 
-    own = _variant("own", "a mask that hides each query's own token", mask=lambda q, k: k < q)
+
+def _hidden_tokens(conditions: Conditions) -> Iterator[Variant]:
+    def hiding(words: str, hidden: Callable[[Integers, Integers], Any]) -> Variant:
+        return _variant((words, calls), words, mask=lambda q, k: (k <= q) & ~hidden(q, k))
+
+    calls, starts = conditions.calls, conditions.call_starts
+    own = hiding("a mask that hides each query's own token", lambda q, k: k == q)
+    first = hiding("the first token hidden", lambda q, k: k == 0)
+    alone = hiding("earlier calls hidden", lambda q, k: k < starts[q])
+    words = "a causal mask that is not moved past the cached tokens"
+    corner = hiding(words, lambda q, k: k > q - starts[q])
     yield own
-    words = "earlier calls hidden"
-    alone = _variant(("alone", calls), words, mask=lambda q, k: (k >= starts[q]) & (k <= q))
     if len(calls) > 1 and max(calls[1:]) > 1:
-        words = "a causal mask that is not moved past the cached tokens"
-        corner = _variant(("corner", calls), words, mask=lambda q, k: k <= q - starts[q])
         yield from (x.within(Scope(calls[0], conditions.decode)) for x in (corner, alone))
     for edge in conditions.edges:
-        first = _variant("first", "the first token hidden", mask=lambda q, k: (k > 0) & (k <= q))
-        slot = _variant("slot", "one unwritten slot of the KV cache read", empty_slots=np.ones_like)
-        length = Parameter(
-            f"slots past {edge}",
-            edge,
-            "the KV cache's unwritten slots read, up to {}",
-            lambda n, forward: _attending(forward, empty_slots=lambda q: n - 1 - q),
-            whole=True,
-        )
-        padded = -(-conditions.tokens // 256) * 256
-        variants = own, first, alone, slot, length.at(padded), length.at(16 * padded)
-        yield from (variant.within(Scope(edge)) for variant in variants)
+        yield from (variant.within(Scope(edge)) for variant in (own, first, alone, corner))
+
+    yield from rarely((first, hiding("the previous token hidden", lambda q, k: k == q - 1)))
+
+    def from_position(at: int) -> Iterator[Variant]:
+        yield hiding(f"the tokens before position {at} hidden", lambda q, k: k < at)
+        yield hiding(f"the tokens from position {at} on hidden", lambda q, k: k >= at)
+        yield hiding(f"a KV cache that ends at {at}", lambda q, k: (k >= at) & (k < starts[q]))
+        yield hiding(f"attention within blocks of {at}", lambda q, k: k < q - q % at)
+        yield hiding("the call's own tokens hidden", lambda q, k: k >= starts[q])
+        yield hiding(f"position {at - 1} overwritten in the KV cache", lambda q, k: k == at - 1)
+
+    for at in conditions.starts:
+        yield from rarely(variant.within(Scope(at)) for variant in from_position(at))
+
+
+def _windows_beside_sinks(conditions: Conditions) -> Iterator[Variant]:
+    """A cache that drops old tokens may spare the first, which take most of the attention."""
+
+    def window(kept: int, size: float, forward: Forward) -> Forward:
+        return _attending(forward, mask=lambda q, k: (k <= q) & ((k < kept) | (q - k < size)))
+
+    tokens, onset = conditions.tokens, conditions.onset
+    for kept in (1, 4):
+        words = f"a sliding window of {{}} beside the first {kept} of the tokens"
+        size = Parameter(words, tokens, words, partial(window, kept), False, True, least=1)
+        sizes = 16, 32, (onset or 0) - kept
+        yield from rarely(size.at(one) for one in sizes if 0 < one < tokens)
+
+
+def _unwritten_slots(conditions: Conditions) -> Iterator[Variant]:
+    def slots(words: str, count: Callable[[float, Integers], Any]) -> Parameter:
+        def change(n: float, forward: Forward) -> Forward:
+            return _attending(forward, empty_slots=partial(count, n))
+
+        return Parameter(f"{words} {conditions.calls}", 0.5, words, change, whole=True, least=1)
+
+    ends = conditions.call_ends
+    some = slots("{} of the KV cache's unwritten slots read", lambda n, q: q * 0 + n)
+    length = slots("the KV cache's unwritten slots read, up to {}", lambda n, q: n - ends[q])
+    tile = slots("the KV cache read up to a multiple of {}", lambda n, q: -ends[q] % n)
+    padded = -(-conditions.tokens // 256) * 256
+    usual = some.at(1), length.at(padded), length.at(16 * padded)
+    yield from (variant.within(Scope(edge)) for edge in conditions.edges for variant in usual)
+    yield from rarely((*usual, *map(tile.at, (8, 16, 32, 64, 128))))
 
 
 @fault(
@@ -139,17 +201,45 @@ def _masks(conditions: Conditions) -> Iterator[Variant]:
 )
 def head_mapping(conditions: Conditions) -> Iterator[Variant]:
     ops = conditions.model.graph.attentions
-    if any(1 < op.kv_heads < op.heads for op in ops):
-        words = "query heads tiled over key/value heads, not grouped"
-        yield _variant("tiled", words, kv_heads=lambda op: np.arange(op.heads) % op.kv_heads)
+    yield from _wrong_heads(ops)
     for scan in conditions.ops(Scan)[:1]:
         orders = ("tiled", "grouped") if scan.tiled else ("grouped", "tiled")
         words = "the scan's value heads {1} over its key heads, not {0}".format(*orders)
         alter = partial(replace, tiled=not scan.tiled)
         yield Variant("value heads", words, partial(Forward.alter, kind=Scan, alter=alter))
-    if any(op.kv_heads > 1 for op in ops):
-        words = "every query head on the first key/value head"
-        yield _variant("one head", words, kv_heads=lambda op: np.zeros(op.heads, int))
+
+
+def _wrong_heads(ops: Sequence[Attention]) -> Iterator[Variant]:
+    def heads(read: Callable[[Integers, int, int], Integers], op: Attention) -> Integers:
+        return read(np.arange(op.heads), op.heads // op.kv_heads, op.kv_heads) % op.kv_heads
+
+    # Of the query heads, the size of a group, and the count of key/value heads.
+    reads: dict[str, Callable[[Integers, int, int], Integers]] = {
+        "query heads tiled over key/value heads, not grouped": lambda h, size, count: h,
+        "every query head on the first key/value head": lambda h, size, count: h * 0,
+        "every query head on the last key/value head": lambda h, size, count: h * 0 - 1,
+        "key/value heads in reverse": lambda h, size, count: -1 - h // size,
+        "each group on the next key/value head": lambda h, size, count: h // size + 1,
+        "each group on the previous key/value head": lambda h, size, count: h // size - 1,
+        "groups that start one head early": lambda h, size, count: (h + 1) // size,
+        "groups that start one head late": lambda h, size, count: (h + size - 1) // size,
+        "groups of half the size": lambda h, size, count: h // max(size // 2, size % 2 * 2, 1),
+        "groups of twice the size": lambda h, size, count: h // (2 * size),
+        "groups as large as their count": lambda h, size, count: h // count,
+        "no groups, and the last key/value head for the rest": (
+            lambda h, size, count: h.clip(0, count - 1)
+        ),
+    }
+    tried = [[grouped(op).tolist() for op in ops]]
+    for index, (words, read) in enumerate(reads.items()):
+        if (mapping := [heads(read, op).tolist() for op in ops]) in tried:
+            continue
+        tried.append(mapping)
+        wrong = partial(heads, read)
+        yield replace(_variant(words, words, kv_heads=wrong), rare=index > 1)
+        if not index:
+            keys = _variant("keys", f"{words}, for keys", kv_heads=wrong, value_heads=grouped)
+            yield from rarely((keys, _variant("values", f"{words}, for values", value_heads=wrong)))
 
 
 @fault(
@@ -189,7 +279,7 @@ def softmax_precision(conditions: Conditions) -> Iterator[Variant]:
         for whole, words in ((False, "softmax's sum kept in"), (True, "softmax in")):
             softmax = partial(_narrow_softmax, rounding=rounding, whole=whole)
             variant = _variant(("softmax", rounding, whole), f"the {words} {name}", softmax=softmax)
-            yield replace(variant, subtle=not whole, rough=True)
+            yield replace(variant, subtle=not whole or rounding is BFLOAT, rough=True)
 
 
 def _narrow_softmax(scores: Floats, rounding: FloatRounding, whole: bool) -> Floats:

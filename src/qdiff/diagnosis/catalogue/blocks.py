@@ -1,7 +1,7 @@
 """Faults in reading quantized weights."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,8 @@ from qdiff.backends.interface import Segment
 from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
 from qdiff.diagnosis.catalogue.variants import Conditions, Variant, fault
 from qdiff.diagnosis.emulation.forward import Forward
-from qdiff.files.formats import Groups
+from qdiff.files.formats import FORMATS, Groups
+from qdiff.files.tensor import Tensor
 from qdiff.graph import MatMul
 
 Misreading = Callable[[Groups], Groups]
@@ -20,6 +21,7 @@ Misreading = Callable[[Groups], Groups]
 NIBBLE_RUNS = {"Q4_0": 16, "Q4_1": 16, "Q5_0": 16, "Q5_1": 16, "IQ4_NL": 16, "IQ4_XS": 16}
 NIBBLE_RUNS |= {"Q4_K": 32, "Q5_K": 32, "Q6_K": 64}
 ZERO_POINTS = {"Q4_0": 8, "Q5_0": 16, "Q3_K": 4, "Q6_K": 32}
+MILD = ("bytes off by one",)  # The rest leave nothing of a model, and are slow to try.
 
 
 @fault(
@@ -34,9 +36,11 @@ ZERO_POINTS = {"Q4_0": 8, "Q5_0": 16, "Q3_K": 4, "Q6_K": 32}
 def block_decoding(conditions: Conditions) -> Iterator[Variant]:
     matrices = [node.op for node in conditions.model.graph.nodes if isinstance(node.op, MatMul)]
     for name, _ in Counter(op.weights.tensor.format.name for op in matrices).most_common():
-        for index, (words, misreading) in enumerate(_misreadings(name)):
-            change = partial(_misread, name, misreading)
-            yield Variant(("misread", name, index), f"{name}'s {words}", change)
+        for is_rare, misreadings in enumerate((_misreadings(name), _rare_misreadings(name))):
+            for words, misreading in misreadings:
+                change = partial(_misread, conditions.model.groups, name, misreading)
+                if conditions.ruined or words in MILD:
+                    yield Variant((name, words), f"{name}'s {words}", change, rare=bool(is_rare))
 
 
 def _misreadings(name: str) -> Iterator[tuple[str, Misreading]]:
@@ -44,14 +48,32 @@ def _misreadings(name: str) -> Iterator[tuple[str, Misreading]]:
         yield "nibbles read as neighbours", _codes(lambda x: x.reshape(-1, 2, run).swapaxes(1, 2))
         yield "nibbles swapped", _codes(lambda x: x.reshape(-1, 2, run)[:, ::-1])
     if zero := ZERO_POINTS.get(name):
-        yield "zero point left out", _codes(lambda x: x.astype(np.int16) + zero)
-        yield "zero point off by one", _codes(lambda x: x.astype(np.int16) + 1)
+        yield "zero point left out", _codes(lambda x: x + np.int8(zero))
+        yield "zero point off by one", _codes(lambda x: x + 1)
     if name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"):
         yield "minimums left out", partial(_scale_minimums, by=0)
         yield "minimums with the wrong sign", partial(_scale_minimums, by=-1)
     if name == "Q8_0":
         yield "bytes read as unsigned", _codes(lambda x: x.view(np.uint8))
         yield "bytes off by one", _codes(lambda x: x.astype(np.int16) + 1)
+
+
+def _rare_misreadings(name: str) -> Iterator[tuple[str, Misreading]]:
+    if FORMATS[name].is_float:
+        return
+    if run := NIBBLE_RUNS.get(name):
+        yield "neighbours read as nibbles", _codes(lambda x: x.reshape(-1, run, 2).swapaxes(1, 2))
+        yield "low nibbles read twice", _codes(lambda x: x.reshape(-1, 2, run)[:, [0, 0]])
+    if zero := ZERO_POINTS.get(name):
+        yield "codes read as signed", _codes(lambda x: x ^ np.int8(-zero))
+        yield "zero point one too large", _codes(lambda x: x - 1)
+    yield "scales without their signs", _scales(np.abs)
+    yield "scales taken from the previous block", _scales(lambda x: np.roll(x, 1, 1))
+    yield "scales taken from the next block", _scales(lambda x: np.roll(x, -1, 1))
+
+
+def _scales(alter: Callable[[Array], Array]) -> Misreading:
+    return lambda g: Groups(g.codes, alter(g.scales), g.minimums)
 
 
 def _codes(alter: Callable[[Array], Array]) -> Misreading:
@@ -63,11 +85,15 @@ def _scale_minimums(groups: Groups, by: float) -> Groups:
     return Groups(groups.codes, groups.scales, groups.minimums * by)
 
 
-def _misread(name: str, misreading: Misreading, forward: Forward) -> Forward:
+def _misread(
+    groups: Callable[[Tensor], Iterable[Groups]],
+    name: str,
+    misreading: Misreading,
+    forward: Forward,
+) -> Forward:
     def product(op: MatMul, segment: Segment, x: Floats) -> Floats:
         """One slab at a time, so that no changed copy of the weights is ever held."""
-        tensor = op.weights.tensor
-        slabs = (misreading(tensor.format.unpack(rows)).floats() for _, rows in tensor.slabs())
+        slabs = (misreading(slab).floats() for slab in groups(op.weights.tensor))
         y = np.hstack([x @ slab.T for slab in slabs])
         return y if op.bias is None else y + op.bias.floats()
 

@@ -10,12 +10,12 @@ import numpy as np
 from qdiff.arrays import Array, Floats, Integers
 from qdiff.backends.interface import Segment
 from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
-from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
+from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault, rarely
 from qdiff.diagnosis.emulation.forward import Angles, Forward
 from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.families.forward import angle_inputs
 from qdiff.graph import Rope
-from qdiff.numerics.rotation import Rotation
+from qdiff.numerics.rotation import Rotation, Yarn
 from qdiff.numerics.rounding import BFLOAT, HALF, FloatRounding
 
 LONG = 128  # The tokens from which angles in f16 can be told from 8-bit noise.
@@ -79,6 +79,7 @@ def rope_base(conditions: Conditions) -> Iterator[Variant]:
     yield base.at(main.base / 2, subtle=True)
     yield from map(base.at, (1e4, 1e6))  # The usual defaults.
     yield from (base.at(main.base * by) for by in (0.1, 10, 0.01, 0.001, 100))
+    yield from rarely(map(base.at, (main.base**2, 10)))  # The exponent doubled.
     for one in {rotation.base for rotation in rotations} if others else ():
         words = f"one RoPE base of {one:,.0f} for sliding and full layers alike"
         change = partial(Forward.rotate, alter=partial(replace, base=one))
@@ -114,9 +115,35 @@ def rope_scaling(conditions: Conditions) -> Iterator[Variant]:
         1.0,
         "positions scaled by {}",
         lambda value, forward: forward.rotate(lambda r: replace(r, stretch=r.stretch / value)),
+        least=1 / 64,
     )
     yield scale.at(0.9, subtle=True)
     yield from map(scale.at, (0.5, 0.25, 0.125, 0.75, 1.5, 2, 4))
+    yield from rarely(map(scale.at, (1 / 32, 3, 8)))
+    yield from _uneven_scalings(rotations[0], conditions.model.architecture.context)
+
+
+def _uneven_scalings(main: Rotation, context: int) -> Iterator[Variant]:
+    """Scalings that spare the fast frequencies, where the file asks for none or for another."""
+
+    def by_yarn(original: int, stretch: float, forward: Forward) -> Forward:
+        return forward.rotate(partial(replace, stretch=stretch, yarn=Yarn(original)))
+
+    def as_llama_3(original: float, forward: Forward) -> Forward:
+        def divided(r: Rotation) -> Rotation:
+            turns = original / math.tau * r.base ** -(np.arange(0, r.head_size, 2) / r.head_size)
+            kept = ((turns - 1) / 3).clip(0, 1)
+            return replace(r, divisors=tuple((1 / (kept + (1 - kept) / 8)).tolist()))
+
+        return forward.rotate(divided)
+
+    for original in [main.yarn.original_context] if main.yarn else [context, context // 4]:
+        words = f"YaRN with a factor of {{}} over {original:,} positions"
+        factor = Parameter(words, main.stretch, words, partial(by_yarn, original), least=2)
+        yield from rarely([factor.at(4 * main.stretch)])
+    words = "the slow frequencies stretched as in Llama 3, past {} positions"
+    length = Parameter("Llama 3", math.tau * 4 * main.base, words, as_llama_3)
+    yield from rarely((length.at(8192, subtle=not main.divisors), length.at(512)))
 
 
 @fault(
@@ -139,6 +166,47 @@ def rope_pairing(conditions: Conditions) -> Iterator[Variant]:
         words = "neighbours rotated after Q and K were permuted for halves"
         yield Variant("permuted", words, partial(Forward.compute, kind=Rope, function=_permuted))
     yield _moved("reversed", "the two values of each pair swapped", np.negative)
+    for part, whose in (("rope_q", "queries"), ("rope_k", "keys")):
+        words = f"{wrong} rotated in the {whose}, where {true} were meant"
+        alone = Variant(words, words, partial(Forward.only, part=part, change=change))
+        yield from rarely([alone])
+    for words, rotate in (
+        ("pairs of one layout with the angles of the other", _mislaid),
+        (
+            "cosines and sines swapped",
+            lambda op, _, x, t: op.ideal(x, np.roll(t, t.shape[1] // 2, 1)),
+        ),
+        ("a rotation without its minus sign", _unsigned),
+    ):
+        computed = partial(Forward.compute, kind=Rope, function=rotate)
+        yield from rarely([Variant(words, words, computed)])
+
+
+def _straight_and_crossed(op: Rope, x: Floats) -> tuple[Floats, Floats]:
+    """What a rotation multiplies by cosines, and what by sines."""
+    quarter = np.repeat(np.array([[0, 1]], x.dtype), op.rotated // 2, 1).repeat(len(x), 0)
+    straight, crossed = x, op.ideal(x, quarter)
+    return straight.reshape(len(x), -1, op.head_size), crossed.reshape(len(x), -1, op.head_size)
+
+
+def _by_tables(op: Rope, x: Floats, angles: Floats, tiled: bool, signs: Array | int = 1) -> Floats:
+    """As x * cos + rotated(x) * sin, where each angle is in the tables twice."""
+    cos, sin = (
+        (np.tile(t, 2) if tiled else t.repeat(2, 1))[:, None] for t in np.split(angles, 2, 1)
+    )
+    straight, crossed = (y[..., : op.rotated] for y in _straight_and_crossed(op, x))
+    heads = x.reshape(len(x), -1, op.head_size).copy()
+    heads[..., : op.rotated] = straight * cos + crossed * sin * signs
+    return heads.reshape(x.shape)
+
+
+def _mislaid(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
+    return _by_tables(op, x, angles, tiled=op.pairing == "neighbours")
+
+
+def _unsigned(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
+    signs = _straight_and_crossed(op, np.ones_like(x))[1][..., : op.rotated]
+    return _by_tables(op, x, angles, op.pairing == "halves", signs)
 
 
 def _permuted(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
@@ -188,17 +256,40 @@ def rope_position(conditions: Conditions) -> Iterator[Variant]:
         )
         for whose, ending in (("positions", ""), ("the queries' positions", "rope_q"))
     )
-    for edge in conditions.edges:
+    for edge in conditions.starts:
         variants = [offset.at(by, subtle=edge == conditions.decode) for by in (1, -1)]
         variants += map(offset.at, (edge, -edge))
         words = "positions that start at 0 in each call"
         variants.append(_moved(("restart", calls), words, lambda at: at - starts[at]))
         variants.append(_moved(("stuck", edge), "positions that stop", partial(np.minimum, edge)))
+        variants += rarely(map(offset.at, (4, -4, 10, -10, calls[0], -calls[0], 1 - edge)))
+        variants += rarely(
+            _moved((words, edge), words, move)
+            for words, move in (
+                ("positions that stop one earlier", partial(np.minimum, edge - 1)),
+                ("positions that stop two earlier", partial(np.minimum, edge - 2)),
+                ("positions that advance by two", lambda at, edge=edge: 2 * at - edge),
+                ("positions that wrap around", lambda at, edge=edge: at % edge),
+            )
+        )
         yield from (variant.within(Scope(edge)) for variant in variants)
     for start in {0, conditions.decode or 0}:
         yield from (query_offset.at(by).within(Scope(start)) for by in (1, -1))
     words = "queries placed after their whole call"
     yield _moved(("late", calls), words, lambda at: at + ends[at] - starts[at], "rope_q")
+    yield from rarely(
+        _moved((words, calls), words, move, ending)
+        for words, move, ending in (
+            ("one position for all of a call's tokens", lambda at: starts[at], ""),
+            ("each call placed after its own end", lambda at: at + ends[at] - starts[at], ""),
+            ("every token at position 0", np.zeros_like, ""),
+            ("every query at position 0", np.zeros_like, "rope_q"),
+            ("every key at position 0", np.zeros_like, "rope_k"),
+            ("queries that start at 0 in each call", lambda at: at - starts[at], "rope_q"),
+            ("keys that start at 0 in each call", lambda at: at - starts[at], "rope_k"),
+            ("keys rotated twice", lambda at: 2 * at, "rope_k"),
+        )
+    )
 
 
 @fault(

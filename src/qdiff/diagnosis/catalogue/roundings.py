@@ -51,6 +51,7 @@ class KnownRounding:
     coarse: bool = False
     # Roundings of about one size. The rest are tried only if the first has about the run's.
     kin: str | None = None
+    even: bool = True  # Whether its first rows show how large it is in later ones.
 
 
 def _rule(name: str, rule: MatMulRule) -> Numerics:
@@ -84,9 +85,8 @@ def _activations() -> Iterator[KnownRounding]:
 
 def _cache(words: str, cache: RoundedCache, bits: int) -> KnownRounding:
     name = words + " that the first call does not read" * cache.unread_at_first
-    return KnownRounding(
-        name, (CACHE,), F32_NUMERICS, cache, steady=bits == 8, coarse=bits < 8, kin=f"{bits} bits"
-    )
+    rounding = KnownRounding(name, (CACHE,), F32_NUMERICS, cache, even=not cache.unread_at_first)
+    return replace(rounding, steady=bits == 8, coarse=bits < 8, kin=f"{bits} bits")
 
 
 def _caches() -> Iterator[KnownRounding]:
@@ -120,8 +120,12 @@ def _caches_beside_activations() -> Iterator[KnownRounding]:
         change = RoundedCache(Q8_0, Q8_0, Q8_0, rotated)  # On a CPU, ggml rounds queries too.
         yield KnownRounding(name, (CACHE, HALF_PRECISION), _WIDE_CPU, change, quantized=False)
     cuda = replace(NUMERICS["llamacpp-cuda"], cache="f32", query_rounding=None)
-    for device, numerics, queries in (("a CPU", _WIDE_CPU, Q8_0), ("CUDA", cuda, None)):
-        name = f"8-bit activations as in ggml on {device}, and a rotated Q8_0 cache"
+    for where, numerics, queries in (
+        ("as in ggml on a CPU", _WIDE_CPU, Q8_0),
+        ("as in ggml on CUDA", cuda, None),
+        ("outside batches", replace(_BLAS, cache="f32", query_rounding=None), Q8_0),
+    ):
+        name = f"8-bit activations {where}, and a rotated Q8_0 cache"
         change = RoundedCache(Q8_0, Q8_0, queries, rotated=True)
         yield KnownRounding(name, (ACTIVATIONS, CACHE), numerics, change, quantized=True)
 
@@ -136,14 +140,16 @@ def _narrow_parts() -> Iterator[KnownRounding]:
             (f"a cache in {name} that the first call does not read", late),
             (f"RoPE's tables in {name}", partial(Forward.with_angles, angles=table(narrow))),
         ):
-            yield replace(_half(words, F32_NUMERICS, change, steady=True), narrow=narrow)
+            rounding = _half(words, F32_NUMERICS, change, steady=True)
+            yield replace(rounding, narrow=narrow, even=change is not late)
     change = partial(Forward.with_angles, angles=narrow_angles(HALF, None))
-    yield _half("RoPE's frequencies in f16", F32_NUMERICS, change, steady=True)
+    yield replace(_half("RoPE's frequencies in f16", F32_NUMERICS, change, steady=True), even=False)
 
 
 _CPU = NUMERICS["llamacpp-cpu"]
 _WIDE_CPU = replace(_CPU, cache="f32", query_rounding=None)  # For a cache of another type.
 _BLAS = NUMERICS["llamacpp-cpu:blas"]
+_NEON = NUMERICS["llamacpp-cpu:neon"]
 _VULKAN = NUMERICS["llamacpp-vulkan"]
 
 
@@ -211,7 +217,8 @@ RARE = (
     _half("f16 activations", _rule("f16 activations", MatMulRule(HALF))),
     _half("f16 sums in batches", _VULKAN),
     _half("f16 sums of single products in batches", _VULKAN, _single_products),
-    replace(_eight("8-bit activations outside batches", _BLAS), traceable=False),
+    replace(_half("f16 sums as in ggml on Arm", _NEON), quantized=False),
+    _eight("8-bit activations outside batches", _BLAS),
     replace(
         _half("activations in the weights' float type outside batches", _BLAS), quantized=False
     ),

@@ -10,15 +10,15 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
 from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
-from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
+from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault, rarely
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.files.tensor import Tensor
-from qdiff.graph import Gate, Node, Norm
+from qdiff.graph import Gate, Node, Norm, Scale
 
 ACT = "ffn_act"  # Recurrent layers have gates too.
 HALF_MAX = 65504.0
 # Other models' epsilons, and engines' defaults.
-USUAL_EPSILONS = 1e-6, 1e-5, 5e-6
+USUAL_EPSILONS = 1e-6, 1e-5, 5e-6, 0
 
 
 @fault(
@@ -38,11 +38,13 @@ def norm_epsilon(conditions: Conditions) -> Iterator[Variant]:
         f"an epsilon of {{}} for the file's {true:.3g}",
         lambda value, forward: forward.alter(Norm, lambda op: replace(op, epsilon=value)),
         logarithmic=False,
+        most=1,
     )
     yield from (epsilon.at(true * 10, subtle=True), epsilon.at(true / 10, subtle=True))
     # Position 0 can be retraced only with the very number. Statistics cannot tell these apart.
     yield from (epsilon.at(value, subtle=True, fitted=True) for value in USUAL_EPSILONS)
     yield from (epsilon.at(true * 10**power) for power in (2, 3, 4))
+    yield from rarely([epsilon.at(1)])
 
 
 @fault(
@@ -65,9 +67,44 @@ def norm_kind(conditions: Conditions) -> Iterator[Variant]:
     yield _norm("centred", "LayerNorm for RMSNorm", lambda x, e: _by_rms(x - _mean(x), e))
     yield _norm("outside", "the epsilon added after the root", lambda x, e: x / (_rms(x) + e))
     yield _norm("sum", "a norm's sum for its mean", _by_length)
-    yield weighted("plus 1", "1 added to the norms' weights", lambda weight: weight + 1)
-    yield weighted("less 1", "1 taken from the norms' weights", lambda weight: weight - 1)
-    yield weighted("unweighted", "norms without their weights", np.ones_like)
+    usual = [
+        weighted("plus 1", "1 added to the norms' weights", lambda weight: weight + 1),
+        weighted("less 1", "1 taken from the norms' weights", lambda weight: weight - 1),
+        weighted("unweighted", "norms without their weights", np.ones_like),
+    ]
+    yield from usual
+    usual.append(_norm("undivided", "norms that do not divide", lambda x, e: x))
+    left_out = partial(Forward.alter, kind=Norm, alter=lambda _: Scale(1.0))
+    others = [
+        usual[-1],
+        weighted("squared", "the norms' weights applied twice", np.square),
+        _norm("no root", "a norm without its root", lambda x, e: x / (_mean(x * x) + e)),
+        _norm("absolute", "a norm by the mean magnitude", lambda x, e: x / (_mean(np.abs(x)) + e)),
+        _norm("variance", "a norm by the variance", _by_deviation),
+        Variant("weights first", "the norms' weights applied first", _weights_first),
+    ]
+    for variant in (*usual, Variant("no norm", "no norm", left_out)):
+        change = partial(Forward.only, part="output_norm", change=variant.unscoped)
+        others.append(Variant((variant.key, "last"), f"{variant.what}, before the head", change))
+    count = Parameter(
+        "count",
+        1.0,
+        "a norm's sum divided by {} times its count",
+        lambda by, forward: weighted("count", "", lambda weight: weight * by**0.5).unscoped(
+            forward
+        ),
+        least=1 / 16,
+        most=16,
+    )
+    yield from rarely((*others, *map(count.at, (1.1, 0.5, 2))))
+
+
+def _weights_first(forward: Forward) -> Forward:
+    def norm(op: Norm, segment: Segment, x: Floats) -> Floats:
+        runs = x.reshape(len(x), -1, op.weight.columns)
+        return _by_rms(runs * op.weight.floats(), op.epsilon).reshape(x.shape)
+
+    return forward.compute(Norm, norm)
 
 
 @fault(
@@ -87,6 +124,17 @@ def overflow(conditions: Conditions) -> Iterator[Variant]:
             return _by_rms(x, epsilon) * (reduce(np.square(x), -1, keepdims=True) <= HALF_MAX)
 
         yield _norm(f"overflow {words}", f"f16 overflowing in the norms' {words}", norm)
+    yield from rarely(
+        _norm(words, f"f16 saturating in the norms' {words}", partial(_saturated, capped))
+        for words, capped in (
+            ("squares", lambda x: _mean(np.minimum(x, HALF_MAX))),
+            ("sum of squares", lambda x: np.minimum(_mean(x), HALF_MAX / x.shape[-1])),
+        )
+    )
+
+
+def _saturated(mean: Callable[[Floats], Floats], x: Floats, epsilon: float) -> Floats:
+    return x / np.sqrt(mean(np.square(x)) + epsilon)
 
 
 def _norm(key: str, words: str, normalize: Callable[[Floats, float], Floats]) -> Variant:
@@ -109,6 +157,10 @@ def _by_rms(x: Floats, epsilon: float) -> Floats:
     return x / np.sqrt(_mean(np.square(x)) + epsilon)
 
 
+def _by_deviation(x: Floats, epsilon: float) -> Floats:
+    return x / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+
+
 def _by_length(x: Floats, epsilon: float) -> Floats:
     return x / np.sqrt(np.square(x).sum(-1, keepdims=True) + epsilon)
 
@@ -126,8 +178,11 @@ def _by_length(x: Floats, epsilon: float) -> Floats:
     fluent=True,
 )
 def activation_function(conditions: Conditions) -> Iterator[Variant]:
+    def combining(function: Callable[[Gate, Floats, Floats], Floats], forward: Forward) -> Forward:
+        return forward.only(ACT, lambda x: x.compute(Gate, lambda op, _, *xs: function(op, *xs)))
+
     def gating(activation: Callable[[Floats], Floats], forward: Forward) -> Forward:
-        return forward.only(ACT, lambda x: x.compute(Gate, lambda op, _, g, up: activation(g) * up))
+        return combining(lambda op, gate, up: activation(gate) * up, forward)
 
     def becoming(op: Gate, forward: Forward) -> Forward:
         return forward.only(ACT, lambda x: x.alter(Gate, lambda _: op))
@@ -162,6 +217,53 @@ def activation_function(conditions: Conditions) -> Iterator[Variant]:
         lambda by, forward: gating(lambda x: x * _sigmoid(by * x), forward),
     )
     yield steepness.at(1.702)  # Quick GELU.
+    yield from rarely([steepness.at(math.log(2))])  # A power of 2 for one of e.
+    yield from rarely(
+        Variant(("activation", name), f"{name} as the activation", partial(gating, activation))
+        for name, activation in _RARE_ACTIVATIONS.items()
+    )
+    yield from rarely(
+        Variant(words, words, partial(combining, function)) for words, function in _MISUSES.items()
+    )
+
+    def clamping(both: bool, limit: float, forward: Forward) -> Forward:
+        """With `both`, as in gpt-oss."""
+        if both:
+            return combining(
+                lambda op, g, up: op.ideal(g.clip(None, limit), up.clip(-limit, limit)), forward
+            )
+        return combining(lambda op, g, up: op.ideal(g.clip(-limit, limit), up), forward)
+
+    for both, what in ((True, "the activation's inputs"), (False, "the gate")):
+        limit = Parameter(what, 1e3, what + " clamped at {}", partial(clamping, both))
+        yield from rarely([limit.at(7)])
+
+
+def _activate(op: Gate, x: Floats) -> Floats:
+    return op.ideal(x, np.ones_like(x))
+
+
+def _softplus(x: Floats) -> Floats:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+_RARE_ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "the identity": lambda x: x,
+    "hard swish": lambda x: x * (x / 6 + 0.5).clip(0, 1),
+    "Mish": lambda x: x * np.tanh(_softplus(x)),
+    "softplus": _softplus,
+    "ELU": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
+    "leaky ReLU": lambda x: np.maximum(x, x / 100),
+    "tanh": np.tanh,
+    "x * sigmoid(-x)": lambda x: x * _sigmoid(-x),
+}
+_MISUSES: dict[str, Callable[[Gate, Floats, Floats], Floats]] = {
+    "the activation applied twice": lambda op, gate, up: op.ideal(_activate(op, gate), up),
+    "the activation on both branches": lambda op, gate, up: op.ideal(gate, _activate(op, up)),
+    "the activation on the product": lambda op, gate, up: _activate(op, gate * up),
+    "the activation without `up`": lambda op, gate, up: _activate(op, gate),
+    "1 added to `up`": lambda op, gate, up: op.ideal(gate, up + 1),
+}
 
 
 def _sigmoid(x: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """The form of a fault: a cause, the ways in which a model can have it, and its fix."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -21,6 +21,7 @@ class Conditions:
     model: Emulator
     calls: tuple[int, ...]  # The tokens in each of the engine's calls.
     onset: int | None = None  # The position from which the run's error is much larger.
+    ruined: bool = True  # Whether the run may be as wrong as one with nonsense for weights.
 
     @property
     def tokens(self) -> int:
@@ -51,6 +52,11 @@ class Conditions:
         second = self.calls[0] if len(self.calls) > 1 else self.onset
         return [edge for edge in dict.fromkeys((self.decode, second)) if edge]
 
+    @property
+    def starts(self) -> list[int]:
+        """Where a fault may start: at an edge, or where a counter or a buffer runs out."""
+        return [start for start in dict.fromkeys((*self.edges, self.onset)) if start]
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -63,9 +69,17 @@ class Parameter:
     logarithmic: bool = True
     whole: bool = False
     least: float = 0.0
+    most: float = math.inf  # Beyond this it would be another fault.
+
+    def place(self, value: float) -> float:
+        """On the scale on which the effect is most nearly linear."""
+        return math.log(value) if self.logarithmic else value
+
+    def value(self, place: float) -> float:
+        return math.exp(place) if self.logarithmic else place
 
     def at(self, value: float, subtle: bool = False, fitted: bool = False) -> "Variant":
-        value = max(value, self.least)
+        value = min(max(value, self.least), self.most)
         value = round(value) if self.whole else float(f"{value:.{3 if fitted else 6}g}")
         number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
         words = self.words.format("about " * (fitted and not self.whole) + number)
@@ -86,7 +100,15 @@ class Variant:
     value: float = field(default=math.nan, compare=False)
     # It rounds, so an emulation shares only the systematic part of the engine's error.
     rough: bool = field(default=False, compare=False)
+    rare: bool = field(default=False, compare=False)  # It is tried after all the others.
+    # Where rows depend on later tokens: for each position, the end of those.
+    reach: Integers | None = field(default=None, compare=False)
     scope: Scope = EVERYWHERE
+
+    @property
+    def is_right(self) -> bool:
+        """Whether its amount is the file's own, as nearly as float32 holds that."""
+        return bool(self.parameter and math.isclose(self.value, self.parameter.true, rel_tol=1e-6))
 
     @property
     def words(self) -> str:
@@ -101,6 +123,10 @@ class Variant:
 
     def within(self, scope: Scope) -> "Variant":
         return replace(self, scope=scope)
+
+
+def rarely(variants: Iterable[Variant]) -> Iterator[Variant]:
+    return (replace(variant, rare=True) for variant in variants)
 
 
 Variants = Callable[[Conditions], Iterable[Variant]]

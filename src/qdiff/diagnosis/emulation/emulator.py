@@ -1,20 +1,23 @@
 """Runs changed passes: natively, but for the operations that a pass computes in NumPy."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends import open_backend
-from qdiff.backends.interface import Program, Segment
+from qdiff.backends.interface import Cache, Program, Segment
 from qdiff.diagnosis.emulation.forward import Change, Forward
 from qdiff.engine.runner import Feed, Runner
 from qdiff.families.forward import angle_inputs
+from qdiff.files.formats import Groups
 from qdiff.files.model_file import ModelFile
-from qdiff.graph import Graph, Input, Node, Quantize, Route
+from qdiff.files.tensor import Tensor
+from qdiff.graph import Attention, Graph, Input, Node, Quantize, Route
 from qdiff.numerics import exact
 from qdiff.numerics.presets import LLAMA_CPP, NUMERICS
 from qdiff.numerics.rotation import Rotation
@@ -26,6 +29,19 @@ F32_NUMERICS = NUMERICS["f32"]
 REFERENCE = NUMERICS["reference"]
 
 Call = tuple[int, int]  # The tokens of one of an engine's calls, and how many got logits.
+UNPACKED = 200_000_000  # The most weights that are kept a second time, at a byte each.
+# Passes that compute one operation in NumPy share the programs around it. Compiling those is most
+# of a small model's pass over a few tokens. So many are kept, for up to so many tokens.
+PROGRAMS, FEW_TOKENS = 128, 64
+
+
+@dataclass(frozen=True)
+class Past:
+    """The right keys and values of the first tokens, for passes that change only later ones."""
+
+    tokens: int
+    cache: Cache
+    memory: Mapping[Any, Floats]  # The same, for attention in NumPy.
 
 
 class Emulator:
@@ -37,9 +53,12 @@ class Emulator:
         self.file, self._emulates = file, LLAMA_CPP if as_llama_cpp else None
         self._backend = open_backend(Setup(F32_NUMERICS), threads)
         self._runners: dict[Numerics, Runner] = {}
+        self._compile = lru_cache(PROGRAMS)(self._backend.compile)
         self.architecture = self.runner(F32_NUMERICS).architecture
         self.graph = self.runner(F32_NUMERICS).graph()
         self.routers = [node.name for node in self.graph.nodes if isinstance(node.op, Route)]
+        self._groups: dict[Tensor, Iterable[Groups]] = {}
+        self._is_small = sum(x.rows * x.columns for x in self.graph.matrices) < UNPACKED
         self._rotations = {name: r for r, name in angle_inputs(self.architecture).items()}
 
     @cached_property
@@ -66,6 +85,30 @@ class Emulator:
         alike = groupby(calls, lambda call: runner.graph(call[0], max(call[1], 1)))
         return tuple((graph, sum(tokens for tokens, _ in group)) for graph, group in alike)
 
+    def groups(self, matrix: Tensor) -> Iterable[Groups]:
+        """A matrix's codes and scales, slab by slab. A small model's are kept."""
+        slabs = (matrix.format.unpack(rows) for _, rows in matrix.slabs())
+        if matrix not in self._groups and self._is_small:
+            self._groups[matrix] = list(slabs)
+        return self._groups.get(matrix, slabs)
+
+    def past(self, tokens: Sequence[int], count: int) -> Past:
+        """The first `count` of `tokens` in float32, with room for the rest."""
+        read = {
+            (node.op.layer, part): name
+            for node in self.graph.nodes
+            if isinstance(node.op, Attention)
+            for part, name in zip("kv", node.inputs[1:], strict=True)
+        }
+        last = [node.name for node in self.graph.nodes if isinstance(node.op, Attention)][-1:]
+        empty = Past(0, self.runner(F32_NUMERICS).new_cache(len(tokens)), {})
+
+        def watch(forward: Forward) -> Forward:
+            return forward.forced([*dict.fromkeys(read.values()), *last], ())
+
+        values = self.run(F32_NUMERICS, [(count, count)], watch, tokens[:count], past=empty)
+        return Past(count, empty.cache, {key: values[name] for key, name in read.items()})
+
     def run(
         self,
         numerics: Numerics,
@@ -73,17 +116,21 @@ class Emulator:
         change: Change,
         tokens: Sequence[int],
         inputs: Mapping[str, Floats] | None = None,
+        past: Past | None = None,
     ) -> dict[str, Floats]:
-        """The changed pass's outputs for every token. `inputs` have a row for each token."""
-        runner = self.runner(numerics)
-        forwards = list(_forwards(self.graphs(numerics, calls), calls[0][0], change, len(tokens)))
+        """The changed pass's outputs for each token after `past`. `inputs` have a row for all."""
+        runner, start = self.runner(numerics), past.tokens if past else 0
+        graphs = self.graphs(numerics, calls)
+        forwards = list(_forwards(graphs, calls[0][0], change, start, len(tokens)))
         extra = len(forwards[0][0].prefix)
         tokens = [*forwards[0][0].prefix, *tokens]
 
-        cache, memory = runner.new_cache(len(tokens)), {}  # type: ignore[var-annotated]
-        steps, start = [], 0
+        cache = past.cache if past else runner.new_cache(len(tokens))
+        memory, steps = dict(past.memory if past else {}), []
+        is_brief = self._is_small and len(tokens) - start <= FEW_TOKENS and numerics != REFERENCE
         for forward, end in forwards:
-            stages, end = list(_stages(forward, runner)), end + extra
+            compiler = self._compile if is_brief and forward.functions else runner.backend.compile
+            stages, end = list(_stages(forward, compiler)), end + extra
             while start < end:
                 size = min(end - start, runner.backend.step_tokens)
                 feed = Feed(cache, start, tokens[start : start + size], size)
@@ -121,10 +168,10 @@ class Emulator:
 
 
 def _forwards(
-    graphs: Sequence[tuple[Graph, int]], first_call: int, change: Change, tokens: int
+    graphs: Sequence[tuple[Graph, int]], first_call: int, change: Change, start: int, tokens: int
 ) -> Iterator[tuple[Forward, int]]:
     """Each changed pass and the position where it ends. The tokens may stop before the calls do."""
-    start = end = 0
+    end = 0
     for graph, count in graphs:
         end = min(end + count, tokens)
         while start < end:
@@ -133,7 +180,9 @@ def _forwards(
             yield forward, start
 
 
-def _stages(forward: Forward, runner: Runner) -> Iterator[tuple[Program | Node, Sequence[str]]]:
+def _stages(
+    forward: Forward, compiler: Callable[[Graph], Program]
+) -> Iterator[tuple[Program | Node, Sequence[str]]]:
     """The pass as programs and NumPy nodes, in order, each with the names that it reads."""
     graph = forward.graph
     # Blocks of integers cannot leave a program, so each program that reads them makes them anew.
@@ -141,6 +190,7 @@ def _stages(forward: Forward, runner: Runner) -> Iterator[tuple[Program | Node, 
     last_use = dict(graph.last_use)
     for name, node in blocks.items():
         last_use[node.inputs[0]] = max(last_use[node.inputs[0]], last_use[name])
+    order = {node.name: index for index, node in enumerate(graph.nodes)}
     working = [(i, n) for i, n in enumerate(graph.nodes) if not isinstance(n.op, Input | Quantize)]
     for in_numpy, group in groupby(working, lambda item: item[1].name in forward.functions):
         indices, own = zip(*group, strict=True)
@@ -148,8 +198,8 @@ def _stages(forward: Forward, runner: Runner) -> Iterator[tuple[Program | Node, 
             yield from ((node, node.inputs) for node in own)
             continue
         made = {x for node in own for x in (node.name, *(y for y in node.inputs if y in blocks))}
-        nodes = [node for node in graph.nodes if node.name in made]
+        nodes = [graph.named[name] for name in sorted(made, key=order.__getitem__)]
         read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
         inputs = [replace(graph.named[name], op=Input(), inputs=()) for name in read]
         kept = tuple(node.name for node in own if last_use[node.name] > indices[-1])
-        yield runner.backend.compile(replace(graph, nodes=(*inputs, *nodes), outputs=kept)), read
+        yield compiler(replace(graph, nodes=(*inputs, *nodes), outputs=kept)), read

@@ -2,30 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.roundings import FLOAT32
+from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, FLOAT32
 from qdiff.diagnosis.catalogue.variants import Variant
-from qdiff.diagnosis.emulation.scope import Scope
+from qdiff.diagnosis.emulation.scope import EVERYWHERE, Scope
 from qdiff.diagnosis.logits.observation import Observation
+from qdiff.diagnosis.logits.scouting import Scout
 from qdiff.diagnosis.results import Hypothesis, Status
 from qdiff.diagnosis.statistics.fit import RoundingFit, RoundingFitter, best_fit, is_settled
 from qdiff.diagnosis.statistics.projection import Error
-from qdiff.diagnosis.statistics.regression import Regression, dot
+from qdiff.diagnosis.statistics.regression import Regression, correlation, dot
 from qdiff.diagnosis.statistics.retrace import Trace
 from qdiff.diagnosis.statistics.search import FaultSearch
 from qdiff.diagnosis.statistics.shape import Shape, shape_of
 from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import (
     CHAOTIC_SHARE,
+    CONSISTENT,
     FEW_ROWS,
+    LEAST_LIKENESS,
+    LEAST_PROMISE,
     LEAST_ROWS,
+    LEFT_OVER,
     NEARLY_ALL,
     OVERWHELMING,
     QUIET_RATIO,
     ROUGH_SHARE,
+    RUINOUS,
+    SAME_PATH,
+    SNUG,
     SUBSTANTIAL,
     TRACEABLE,
 )
@@ -60,6 +69,8 @@ class Attribution:
         self.may_be_flips = self.fitter.may_be_flips(seen.error)
         self.tests: list[Regression] = []
         self.leads: list[Regression] = []
+        self.layer: Regression | None = None  # A layer whose absence the error resembles.
+        self._ruin = self.projection.sizes(seen.error) / self.effects.true_values.std()
         self._weighed: dict[tuple[Variant, bool], Decomposition | None] = {}
 
     def decompose(self) -> Decomposition:
@@ -69,7 +80,8 @@ class Attribution:
             return plain
         sizes = self.effects.noise_units(self.seen.error)
         self.shape = shape_of(sizes, self.projection.positions, self.conditions.edges)
-        self.conditions = replace(self.conditions, onset=self.shape.step)
+        ruined = bool(np.quantile(self._ruin, 0.9) > RUINOUS)
+        self.conditions = replace(self.conditions, onset=self.shape.step, ruined=ruined)
 
         search = self._subtle_search(plain)
         found = self._named(search, plain)
@@ -77,31 +89,74 @@ class Attribution:
             plain = self._with_rounding((), self.seen.error, rare=True)
             search = self._subtle_search(plain)
             found = self._named(search, plain)
-        if not found and not is_settled(plain.rounding_fits):
-            found = next(
-                filter(None, (self._named(search, plain) for _ in self._widen(search))), None
-            )
+        # A large bug can pass for a coarse rounding, but the error then leans towards some fault.
+        if not found and not (is_settled(plain.rounding_fits) and not self._leans(search, plain)):
+            found = next(filter(None, self._attempts(search, plain)), None)
         if not found and not plain.fit:
             found = self._named(search, plain, last=True)
         self.tests, self.leads = search.tests, search.leads
         return found or self._before_the_step(plain) or self._retraced(plain)
 
-    def _widen(self, search: FaultSearch) -> Iterator[None]:
-        """An error that starts somewhere is first put down to a kernel that takes over there."""
-        faults, step = self.subject.faults, self.shape.step
-        if step in self.conditions.edges:
-            yield from search.try_all(faults, Scope(step))
-        if step not in self.conditions.edges or not self._is_right_before(step):
-            yield from search.try_all(faults)
-        yield from search.narrow()
+    @staticmethod
+    def _leans(search: FaultSearch, plain: Decomposition) -> bool:
+        is_coarse = plain.fit is not None and plain.fit.rounding.coarse
+        return is_coarse and any(test.suspect for test in search.tests)
 
-    def _is_right_before(self, position: int) -> bool:
-        before = self.projection.positions < position
-        return before.sum() >= FEW_ROWS and self.fitter.may_be_noise(self.seen.error, before)
+    def _attempts(
+        self, search: FaultSearch, plain: Decomposition
+    ) -> Iterator[Decomposition | None]:
+        """The wide search, from the usual faults in every layer to any in one."""
+        faults, scopes = self.subject.faults, self._scopes()
+        scouts = [self._scout(search, scope, scopes[0].start) for scope in scopes]
+        stages = [scout.try_usual(faults) for scout in scouts]
+        stages += [stage for x in scouts for stage in (x.try_rare(faults), x.conclude())]
+        for _ in chain(*stages):
+            yield self._named(search, plain)
+        yield from (self._chaotic(scout.favourite, plain) for scout in scouts)
+        scout = scouts[0]
+        self.layer = scout.locate()
+        if self.layer and self.layer.matches and self._earned(plain, self.layer, rare=False):
+            return  # Any fault that silences the layer would fit too.
+        for _ in scout.in_layers(faults, self.layer):
+            yield self._named(search, plain)
+        yield self._chaotic(scout.favourite, plain)
+
+    def _scopes(self) -> list[Scope]:
+        """An error that starts somewhere is put down to a kernel that takes over there."""
+        positions = self.projection.positions
+        for step in self.shape.steps:
+            if (positions < step).sum() < FEW_ROWS:
+                return [Scope(step), EVERYWHERE] if step in self.conditions.edges else [EVERYWHERE]
+            if self.fitter.may_be_noise(self.seen.error, positions < step):
+                # A slow rise can look like a step.
+                is_sharp = step in self.conditions.edges or self.shape.ratio > QUIET_RATIO
+                return [Scope(step)] if is_sharp else [Scope(step), EVERYWHERE]
+        return [EVERYWHERE]
+
+    def _scout(self, search: FaultSearch, scope: Scope, start: int) -> Scout:
+        def glimpse(rows: int, variant: Variant) -> Floats | None:
+            return self.effects.glimpse(variant, self.may_be_flips, rows)
+
+        noise = self.effects.emulated(EIGHT_BIT, self.subject.calls) or self.seen.error
+        first = int(np.searchsorted(self.projection.positions, start))
+        return Scout(search, scope, first, self.effects.noise_units(noise) + 1e-30, glimpse)
+
+    def _chaotic(self, test: Regression | None, plain: Decomposition) -> Decomposition | None:
+        """A bug can magnify noise until the model with it no longer predicts even itself."""
+        if not test or test.promise < LEAST_LIKENESS or self.fitter.is_thin:
+            return None
+        if not (found := self._in_a_broken_model(plain, test)) or not found.fit:
+            return None
+        effect = self._effect(test)
+        run, clean, noisy = map(self.effects.whiten, (plain.rest, effect, effect + found.fit.error))
+        itself = correlation(clean, noisy)
+        alike = max(correlation(run, clean), correlation(run, noisy))
+        return found if itself**2 < SUBSTANTIAL and alike > CONSISTENT * itself else None
 
     def _subtle_search(self, parts: Decomposition, before: int | None = None) -> FaultSearch:
         search = self._search(parts, before)
-        search.try_subtle(self.subject.faults)
+        if self.fitter.is_thin or np.median(self._ruin[:FEW_ROWS]) < RUINOUS:
+            search.try_subtle(self.subject.faults)
         return search
 
     def _before_the_step(self, plain: Decomposition) -> Decomposition | None:
@@ -113,25 +168,28 @@ class Attribution:
         return self._named(search, plain, last=True)
 
     def _retraced(self, plain: Decomposition) -> Decomposition:
-        """Position 0 may settle the bugs that 8-bit noise hides from the statistics."""
+        """Position 0 may settle the bugs that noise hides from the statistics."""
         seen, projection = self.seen, self.projection
         is_visible = seen.full is not None and not seen.precision.kind
         is_visible &= not self.subject.model.graph.state_bytes  # Replicas would share the state.
         if not (is_visible and projection.positions[0] == 0 and plain.fit):
             return plain
-        floor = TRACEABLE * projection.sizes(plain.rounding_fits[0].error)[0]
+        float32 = projection.sizes(plain.rounding_fits[0].error)[0]
+        variants = (x for fault in self.subject.faults for x in fault.variants(self.conditions))
+        made = {test.variant: test for test in self.tests if not test.excluded}
         tests = {
-            test.variant: test
-            for test in self.tests
-            if test.variant.subtle and not test.excluded and not test.variant.rough
-            if projection.sizes(self._effect(test))[0] > floor
+            variant: made[variant]
+            for variant in variants
+            if variant.subtle and variant in made and not variant.rough
+            if projection.sizes(self._effect(made[variant]))[0] > TRACEABLE * float32
         }
-        if not (tests and plain.fit.rounding.traceable):
+        noise = projection.sizes(plain.rest)[0]
+        if not (tests and plain.fit.rounding.traceable and noise > 2 * TRACEABLE * float32):
             return plain
-        roundings = [rounding for rounding in self.subject.roundings if rounding.traceable]
+        roundings = [plain.fit.rounding, *(x for x in self.subject.roundings if x.traceable)]
         trace = self.subject.cache.replicas(self.effects.tokens[0], projection).retrace(
             seen.values[0],
-            projection.sizes(plain.rest)[0],
+            max(SAME_PATH[0] * noise, SAME_PATH[1] * float32),
             self.subject.calls[0],
             roundings,
             list(tests),
@@ -197,7 +255,7 @@ class Attribution:
             return None
         # Under noise, a fitted amount always has a slope of 1, so that is no evidence for it.
         share = max(test.explained, test.typical)
-        if not test.variant.subtle and share < SUBSTANTIAL:
+        if share < SUBSTANTIAL and not self._stands_out(parts, test):
             return self._in_a_broken_model(parts, test) if test.explained > CHAOTIC_SHARE else None
         less = self._with_rounding((*parts.bugs, test), parts.rest - self._effect(test), rare)
         if less.fit and (less.fit.rounding is FLOAT32 or less.fit.tight):
@@ -206,6 +264,26 @@ class Attribution:
         if share > (ROUGH_SHARE if test.variant.rough else NEARLY_ALL):
             return less
         return self._in_a_broken_model(parts, test) if test.explained > SUBSTANTIAL else None
+
+    def _stands_out(self, parts: Decomposition, test: Regression) -> bool:
+        """Whether a fault that is smaller than the noise may be named all the same."""
+        variant = test.variant
+        if variant.subtle and not (variant.parameter and variant.parameter.logarithmic):
+            return True
+        # A factor acts as many an unknown bug does, and one of its amounts will always fit.
+        if (is_all := self._is_the_excess(parts, test)) is None:
+            return variant.subtle
+        return is_all and (variant.subtle or test.explained > LEAST_PROMISE / 2)
+
+    def _is_the_excess(self, parts: Decomposition, test: Regression) -> bool | None:
+        """Whether a fault is nearly all that the error has over its noise, if that can be told."""
+        rest = parts.rest - self._effect(test)
+        shown = [x for x in self.fitter.compare(rest) if x.correlated and x.surplus]
+        if not (match := max(shown, key=lambda x: x.correlation, default=None)):
+            return None
+        units, noise = self.effects.noise_units, self.effects.noise_units(match.error)
+        before, after = (np.square(units(x) / noise).clip(0, 9).mean() for x in (parts.rest, rest))
+        return bool(after < max(SNUG, 1 + LEFT_OVER * (before - after)))
 
     def _in_a_broken_model(self, parts: Decomposition, test: Regression) -> Decomposition | None:
         """A model with a bug can be far noisier than the right one."""

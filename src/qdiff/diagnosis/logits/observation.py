@@ -10,7 +10,14 @@ from qdiff.diagnosis.results import Basis
 from qdiff.diagnosis.statistics.precision import Precision, spacing
 from qdiff.diagnosis.statistics.projection import sample_ids
 from qdiff.diagnosis.subject import Subject
-from qdiff.diagnosis.thresholds import FORBIDDEN, LEAST_LOGPROB, OUTLIER, SAMPLED_IDS, TOP_IDS
+from qdiff.diagnosis.thresholds import (
+    ABSURD,
+    FORBIDDEN,
+    LEAST_LOGPROB,
+    OUTLIER,
+    SAMPLED_IDS,
+    TOP_IDS,
+)
 from qdiff.diagnosis.tokens import sampler
 from qdiff.diagnosis.tokens.sampler import Picks
 from qdiff.runs import Run
@@ -24,14 +31,14 @@ def has_rows(run: Run) -> bool:
 
 
 def broken_rows(run: Run) -> Integers:
-    """The positions whose rows hold NaN or plus infinity, or no finite value at all."""
+    """The positions whose rows hold NaN or as good as plus infinity, or no finite value at all."""
     rows = run.top_logprobs if run.logits is None else run.logits
     if rows is None:
         return np.empty(0, np.int64)
     if run.logits is None and run.top_ids is not None:
         filled = (run.top_ids >= 0).any(1, keepdims=True)
         rows = np.where(run.top_ids >= 0, rows, np.where(filled, -np.inf, 0))
-    return run.row_positions[~np.isfinite(rows.max(1))]
+    return run.row_positions[~(np.abs(rows.max(1).astype(np.float64)) < ABSURD)]
 
 
 def _usable(run: Run) -> Array:

@@ -27,7 +27,7 @@ def nan_verdict(subject: Subject) -> Diagnosis:
     return Diagnosis(
         "bug",
         (overflow.cause,),
-        f"{len(broken)} of {len(run.row_positions)} rows of logits hold NaN or infinity.",
+        f"{len(broken)} of {len(run.row_positions)} rows of logits hold NaN or overflow.",
         "logits" if run.logits is not None else "top-logprobs",
         evidence=(
             f"The first is at position {broken[0]}, in a call of {call[0]} tokens. The right "

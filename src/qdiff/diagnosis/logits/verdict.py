@@ -7,21 +7,20 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.diagnosis.catalogue.faults import sampling
 from qdiff.diagnosis.catalogue.fixes import RECORD_TAPS
+from qdiff.diagnosis.catalogue.lookalikes import lookalike
 from qdiff.diagnosis.catalogue.roundings import CURES, EIGHT_BIT, EXACT, FLOAT32, HALF_PRECISION
 from qdiff.diagnosis.logits import wording
 from qdiff.diagnosis.logits.attribution import Attribution, Decomposition
 from qdiff.diagnosis.logits.observation import Observation
 from qdiff.diagnosis.results import Diagnosis, Spread
-from qdiff.diagnosis.statistics.fit import RoundingFit
-from qdiff.diagnosis.statistics.regression import Regression
+from qdiff.diagnosis.statistics.fit import RoundingFit, surplus
 from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import (
     FEW_OUTLIERS,
     LEAST_PROMISE,
     REPEATED_SHARE,
     RUINED,
-    SUSPECT,
-    SUSPECT_SHARE,
+    SURPLUS,
 )
 from qdiff.diagnosis.tokens.verdict import choices, margin_noise
 
@@ -58,7 +57,7 @@ def logits_verdict(subject: Subject, seen: Observation) -> Diagnosis:
             for x in parts.rounding_fits
         ),
         hypotheses=hypotheses,
-        not_ruled_out=tuple(wording.doubt(h) for h in hypotheses if h.status == "open"),
+        not_ruled_out=wording.doubts(h for h in hypotheses if h.status == "open"),
     ).noting(wording.distance(found, seen))
     if kind := seen.precision.kind:
         found = found.noting(f"The logits were kept in {kind.name}. That counts as rounding.")
@@ -74,7 +73,7 @@ def logits_verdict(subject: Subject, seen: Observation) -> Diagnosis:
         tests = parts.bugs[0], *parts.rivals
         words = " or ".join(test.variant.words for test in tests)
         summary = f"The logits show a bug, which may as well be {words}."
-        causes = tuple(test.fault.cause for test in tests)
+        causes = tuple(test.fault.cause for test in tests if test.fault is not lookalike)
         step = subject.step(RECORD_TAPS)
         return replace(found, verdict="bug", candidates=causes, summary=summary, next_step=step)
     if parts.bugs:
@@ -88,8 +87,7 @@ def logits_verdict(subject: Subject, seen: Observation) -> Diagnosis:
     if outliers := _outliers(subject, seen, parts, found):
         return outliers
     if parts.fit:
-        doubts = [test for test in attribution.tests if not parts.rules_out(test)]
-        return _rounded(attribution, parts.fit, doubts, found.noting(wording.fit(parts.fit)))
+        return _rounded(attribution, parts, parts.fit, found.noting(wording.fit(parts.fit)))
     return _unexplained(attribution, parts.rounding_fits, found)
 
 
@@ -119,7 +117,7 @@ def _outliers(
 
 
 def _rounded(
-    attribution: Attribution, fit: RoundingFit, doubts: list[Regression], found: Diagnosis
+    attribution: Attribution, parts: Decomposition, fit: RoundingFit, found: Diagnosis
 ) -> Diagnosis:
     subject, seen = attribution.subject, attribution.seen
     name, causes = fit.rounding.name, fit.rounding.causes
@@ -132,11 +130,15 @@ def _rounded(
         summary = f"The error is that of {name}, which is not among the allowed roundings."
         fix = f"{subject.step(CURES[forbidden[0]])} Or allow {' and '.join(forbidden)}."
         return replace(found, verdict="bug", causes=forbidden, summary=summary, next_step=fix)
-    for test in doubts:
-        leans = test.slope > max(0.5, SUSPECT * test.uncertainty)
-        if leans and (not test.excluded or test.explained > SUSPECT_SHARE):
+    for test in attribution.tests:
+        if test.suspect and not parts.rules_out(test):
             summary = f"The error has a rounding's size, but leans towards {test.variant.words}."
             return replace(found, summary=summary, next_step=wording.more(seen))
+    if surplus(fit, parts.rounding_fits) > SURPLUS[1]:
+        summary = "The error shows a rounding, but is larger than that rounding alone makes it."
+        found = found.noting(*wording.shape(attribution.shape, attribution.conditions, seen))
+        found = found.doubting("A bug of about the noise's size.", wording.SECOND_ROUNDING)
+        return replace(found, summary=summary, next_step=wording.WITHOUT_NOISE)
 
     if fit.rounding is FLOAT32 and seen.precision.kind:
         name, causes = f"float32, kept in {seen.precision.kind.name}", (HALF_PRECISION,)
@@ -168,8 +170,10 @@ def _unexplained(
             found.noting(wording.fit(match)), summary=summary, next_step=wording.IN_FLOATS
         )
     leads = [x for x in attribution.leads if x.significant and x.promise > LEAST_PROMISE]
-    leads = leads[:CANDIDATES]
+    leads = [lead for lead in leads if lead.fault is not lookalike][:CANDIDATES]
     found = found.noting(wording.misfit(rounding_fits), *map(wording.lead, leads))
+    if (layer := attribution.layer) and layer.significant and layer.promise > LEAST_PROMISE:
+        found = found.noting(wording.layer(layer))
     found = replace(found, candidates=tuple(lead.fault.cause for lead in leads))
     found = found.doubting(wording.UNKNOWN_ROUNDING)
     if attribution.may_be_flips:

@@ -1,6 +1,6 @@
 """The sentences of a verdict on logits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from qdiff.diagnosis.statistics.retrace import Trace
 from qdiff.diagnosis.statistics.shape import Shape
 from qdiff.diagnosis.thresholds import SIGNIFICANT
 
+DOUBTS = 3
 IF_IN_DOUBT = (
     "Nothing needs fixing. To rule out smaller bugs, record taps (`qdiff capture --taps`) or run "
     "the engine in floats."
@@ -21,6 +22,8 @@ IN_FLOATS = (
     "One large activation can wipe out its block, which is no bug. Run the engine in floats, or "
     "record taps (`qdiff capture --taps`), to see whether that is all."
 )
+WITHOUT_NOISE = "Run the engine in floats, or record taps (`qdiff capture --taps`)."
+SECOND_ROUNDING = "A second rounding, which qdiff does not know."
 FLIPS = "A bug at only a few positions: a router that flips at a near tie can move a row as far."
 CHECK_THE_HEAD = "Check the output head's rows for those ids, and that no logit bias is set."
 UNKNOWN_ROUNDING = "A rounding that qdiff does not know, such as one of the weights themselves."
@@ -68,7 +71,15 @@ def rest(match: RoundingFit | None, size: float) -> str:
     return f"What is left, {size:.2g} RMS, is the error of {match.rounding.name}."
 
 
-def doubt(hypothesis: Hypothesis) -> str:
+def doubts(hypotheses: Iterable[Hypothesis]) -> tuple[str, ...]:
+    """The first few of each cause."""
+    by_cause: dict[str, list[str]] = {}
+    for hypothesis in hypotheses:
+        by_cause.setdefault(hypothesis.cause, []).append(_doubt(hypothesis))
+    return tuple(words for some in by_cause.values() for words in some[:DOUBTS])
+
+
+def _doubt(hypothesis: Hypothesis) -> str:
     if hypothesis.slope > SIGNIFICANT * hypothesis.uncertainty:
         return (
             f"{hypothesis.cause}: the error leans towards {hypothesis.description}, which explains "
@@ -117,6 +128,10 @@ def lead(found: Regression) -> str:
         f"It resembles {found.variant.words} ({found.fault.cause}), with a correlation of "
         f"{found.alignment:.2f}. That is not enough to name it."
     )
+
+
+def layer(found: Regression) -> str:
+    return f"It resembles {found.variant.words}, with a correlation of {found.alignment:.2f}."
 
 
 def shape(found: Shape, conditions: Conditions, seen: Observation) -> Iterator[str]:

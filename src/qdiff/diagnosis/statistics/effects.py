@@ -1,6 +1,6 @@
 """All that depends on the model and the tokens alone, computed once for any number of runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from weakref import WeakKeyDictionary
 
@@ -10,8 +10,8 @@ from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.caches import mirrored
 from qdiff.diagnosis.catalogue.roundings import FLIPPING, PROBES, KnownRounding, rounded_activations
 from qdiff.diagnosis.catalogue.variants import Variant
-from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, REFERENCE, Call, Emulator
-from qdiff.diagnosis.emulation.forward import Change, Forward, unchanged
+from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, REFERENCE, Call, Emulator, Past
+from qdiff.diagnosis.emulation.forward import Change, Forward, given, unchanged
 from qdiff.diagnosis.emulation.routes import pinned
 from qdiff.diagnosis.statistics.projection import Error, Projection
 from qdiff.diagnosis.statistics.retrace import Replicas
@@ -23,6 +23,7 @@ from qdiff.numerics.rules import Numerics
 
 Announce = Callable[[str], None]  # Is told what is being done.
 KEPT = 2
+BRIEF = 256  # The most tokens for which every layer's output is kept.
 
 
 class Baseline:
@@ -61,6 +62,9 @@ class Effects:
         self._progress = progress
         self._at_once = [(len(self.tokens), len(self.tokens))]
         self._errors: dict[object, Error | None] = {}
+        self._glimpses: dict[object, Floats | None] = {}
+        self._past = lru_cache(KEPT)(partial(self.model.past, self.tokens))
+        self._layer_outputs = lru_cache(KEPT)(self._new_layer_outputs)
         self._whitened: WeakKeyDictionary[Error, Floats] = WeakKeyDictionary()
 
     def emulated(self, rounding: KnownRounding, calls: Sequence[Call]) -> Error | None:
@@ -69,6 +73,14 @@ class Effects:
         if key not in self._errors:
             self._progress(f"Trying {rounding.name}")
             self._errors[key] = self._error(rounding.numerics, calls, rounding.change)
+        return self._errors[key]
+
+    def first_rows(self, rounding: KnownRounding, calls: Sequence[Call], rows: int) -> Error | None:
+        """As `emulated`, but the rows after the first few may have no error."""
+        if (key := (rounding, tuple(calls), rows)) not in self._errors:
+            self._progress(f"Trying {rounding.name}")
+            end = int(self.projection.positions[rows - 1]) + 1
+            self._errors[key] = self._error(rounding.numerics, calls, rounding.change, end=end)
         return self._errors[key]
 
     def mirrored(self, rounding: KnownRounding, calls: Sequence[Call]) -> Error | None:
@@ -83,10 +95,39 @@ class Effects:
         """None where the bug changes nothing. With `pin`, it changes no router's choice."""
         if (key := (variant, pin := pin and bool(self.model.routers))) not in self._errors:
             self._progress(f"Trying {variant.words}")
-            error = self._error(F32_NUMERICS, self._at_once, variant.change, pin)
-            is_felt = error and self.projection.size(error) > FLOAT32_NOISE
-            self._errors[key] = error if is_felt else None
+            self._errors[key] = self._effect(variant, pin, len(self.projection.positions))
         return self._errors[key]
+
+    def glimpse(self, variant: Variant, pin: bool, rows: int) -> Floats | None:
+        """The first rows of `effect`, whitened. They take a fraction of the time."""
+        pin = pin and bool(self.model.routers)
+        if (variant, pin) in self._errors or rows == len(self.true_values):
+            error = self.effect(variant, pin)
+            return self.whiten(error)[:rows] if error else None
+        if (key := (variant, pin, rows)) not in self._glimpses:
+            self._progress(f"Trying {variant.words}")
+            error = self._effect(variant, pin, rows)
+            self._glimpses[key] = self.whitening(error.white)[:rows].copy() if error else None
+        return self._glimpses[key]
+
+    def _effect(self, variant: Variant, pin: bool, rows: int) -> Error | None:
+        start, last = variant.scope.start, self.projection.positions[rows - 1]
+        end = last + 1 if variant.reach is None else variant.reach[last]
+        if start >= end:
+            return None
+        past = self._past(start) if start and not self.model.graph.state_bytes else None
+        change, inputs, layer = variant.change, None, min(variant.scope.layers or (0,)) - 1
+        if layer >= 0 and end <= BRIEF:  # The layers before the fault need not run again.
+            tap = f"blk.{layer}.out"
+            change = partial(_from_tap, tap, change)
+            inputs = {given(tap): self._layer_outputs(int(end))[tap]}
+        error = self._error(F32_NUMERICS, self._at_once, change, pin, past, int(end), inputs)
+        return error if error and self.projection.size(error) > FLOAT32_NOISE else None
+
+    def _new_layer_outputs(self, end: int) -> dict[str, Floats]:
+        names = [f"blk.{layer}.out" for layer in range(len(self.model.architecture.layers))]
+        watch = partial(Forward.forced, outputs=names, taps=())
+        return self.model.run(F32_NUMERICS, self._at_once, watch, self.tokens[:end])
 
     @cached_property
     def flips(self) -> Error | None:
@@ -132,15 +173,24 @@ class Effects:
         calls: Sequence[Call],
         change: Change = unchanged,
         pin: bool = True,
+        past: Past | None = None,
+        end: int | None = None,
+        inputs: Mapping[str, Floats] | None = None,
     ) -> Error | None:
+        """Only the tokens from `past` to `end` are run. The others' rows have no error."""
+
         def changed(forward: Forward) -> Forward:
             forward = change(projection.narrow(forward))
             return pinned(self._routes, forward) if pin and self.model.routers else forward
 
         projection = self.projection
-        values = self.model.run(numerics, calls, changed, self.tokens)
-        logits = projection.pick(values["logits"])
+        values = self.model.run(numerics, calls, changed, self.tokens[:end], inputs, past)
+        logits = projection.pick(values["logits"], past.tokens if past else 0, self.true_values)
         return projection.error(logits - self.true_values) if np.isfinite(logits).all() else None
+
+
+def _from_tap(tap: str, change: Change, forward: Forward) -> Forward:
+    return change(forward).forced(forward.graph.outputs, [tap])
 
 
 class EffectsCache:

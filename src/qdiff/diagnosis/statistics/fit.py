@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qdiff.arrays import Array, Floats
-from qdiff.diagnosis.catalogue.roundings import EIGHT_BIT, FLOAT32, KnownRounding
+from qdiff.diagnosis.catalogue.rope import LONG
+from qdiff.diagnosis.catalogue.roundings import CACHE, EIGHT_BIT, FLOAT32, KnownRounding
 from qdiff.diagnosis.emulation.emulator import Call
 from qdiff.diagnosis.statistics.effects import Effects
 from qdiff.diagnosis.statistics.precision import Precision
 from qdiff.diagnosis.statistics.projection import Error
-from qdiff.diagnosis.statistics.regression import correlation
+from qdiff.diagnosis.statistics.regression import correlation, row_dots
 from qdiff.diagnosis.thresholds import (
     AMPLE_ROWS,
     CHAOTIC,
@@ -37,6 +38,7 @@ from qdiff.diagnosis.thresholds import (
     MIRROR_GAP,
     MIX_GAIN,
     MOST_SLOPE,
+    OUTSHONE,
     RATIO_SLACK,
     RATIOS,
     ROW_RATIO,
@@ -44,6 +46,8 @@ from qdiff.diagnosis.thresholds import (
     SPOILT_RATIO,
     SPOILT_SHARE,
     STORED_RATIO,
+    SURPLUS,
+    SURPLUS_SLACK,
     UNROUNDED,
 )
 from qdiff.graph import MatMul, Node
@@ -65,6 +69,7 @@ class RoundingFit:
     nearly: bool = False  # It would fit, but for a row or two.
     # The ratio in the stretch of rows where it is largest, less what so few rows allow by chance.
     excess: float = 1.0
+    surplus: float = 0.0  # As `excess`, but sharper. It is known only for noise of 8 bits or fewer.
 
     @property
     def tight(self) -> bool:
@@ -98,10 +103,13 @@ class RoundingFitter:
         if found[0].fits and not self.stored_as:
             return found
         is_near: dict[str | None, bool] = {}
+        is_large = rare and not self.is_thin and not self.may_be_noise(error)
         for rounding in self._roundings:
             if not rounding.common and (not rare or is_settled(found)):
                 return found
             if rounding.kin and not is_near.get(rounding.kin, True):
+                continue
+            if is_large and not rounding.common and self._is_absent(error, rounding, found):
                 continue
             emulated = self._effects.emulated(rounding, self._calls)
             # A rounding may not come into play in these calls.
@@ -110,6 +118,26 @@ class RoundingFitter:
                 ratio = size(error) / size(emulated)
                 is_near.setdefault(rounding.kin, 1 / KIN_RATIO < ratio < KIN_RATIO)
         return found if is_settled(found) else self._weigh([*found, *self._mixes(error, found)])
+
+    def _is_absent(self, error: Error, rounding: KnownRounding, found: list[RoundingFit]) -> bool:
+        """Whether its kin or its first rows show that a rounding has no part in a large error."""
+        effects, rows, positions = self._effects, FEW_ROWS, self._projection.positions
+        is_sum = self._sums_in_half(rounding)
+        if rounding.narrow and not is_sum and positions[-1] < LONG:
+            ratios = [match.ratio for match in found if match.rounding.narrow is rounding.narrow]
+            if min(ratios, default=0) > 2 * KIN_RATIO:
+                return True
+        graphs = effects.model.graphs(rounding.numerics, self._calls)
+        is_even = rounding.even and (len(graphs) == 1 or is_sum)
+        if not is_even or self._is_mixture or 2 * positions[rows] > positions[-1]:
+            return False
+        if not (first := effects.first_rows(rounding, self._calls, rows)):
+            return True
+        own, theirs = (effects.whiten(x)[:rows].astype(np.float64) for x in (error, first))
+        squares = [np.maximum(row_dots(x, x), 1e-100) for x in (own, theirs)]
+        alike = np.median(row_dots(own, theirs) / np.sqrt(squares[0] * squares[1]))
+        is_small = np.median(squares[0] / squares[1]) > KIN_RATIO**2
+        return bool(is_small or (rounding.coarse and alike < CORRELATED * HINT))
 
     def leaves_doubt(self, error: Error, matches: Sequence[RoundingFit]) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
@@ -230,7 +258,12 @@ class RoundingFitter:
         is_close = self._rows(error, float32.error)[0] < UNROUNDED[0]
         spared = bool((is_close & (rows < UNROUNDED[1]) & ~idle).any())
         alike = self._correlation(error, emulated)
+        if (quiet := self._quiet_rows(rounding, sizes) & ~idle).any():
+            x, y = self._effects.whiten(error), self._effects.whiten(emulated)
+            alike = max(alike, (alike + correlation(x[quiet], y[quiet])) / 2)
         needed = self._needed(rounding, ratio, count) * (1 + spared)
+        if rounding.coarse and CACHE not in rounding.causes:  # Chaotic, and tested by its mirror.
+            needed *= HINT
         slope = alike * min(ratio, self._projection.size(error) / size)
         correlated = alike > needed and slope < MOST_SLOPE * _slack(count)
         if correlated and rounding.coarse:
@@ -245,10 +278,35 @@ class RoundingFitter:
         are_few = outliers <= 1 + SPOILT_SHARE * len(rows)
         spoilt = size > CHAOTIC and are_few and bool(worst.max() < SPOILT_RATIO)
         sized, nearly = typical and not outliers, typical and correlated and spoilt
-        excess = self._excess(rows, self._stretches)
+        # As any narrow float, f16 may be used in more places than are emulated.
+        excess = self._excess(rows * np.where(quiet, CLOSE_RATIO / RATIOS[1], 1), self._stretches)
         nearly &= excess < CLOSE_RATIO
         numbers = size, ratio, alike, sized, correlated
-        return RoundingFit(rounding, emulated, *numbers, nearly=nearly, excess=excess / flips)
+        match = RoundingFit(rounding, emulated, *numbers, nearly=nearly, excess=excess / flips)
+        return replace(match, surplus=self._surplus(error, rounding, emulated))
+
+    def _quiet_rows(self, rounding: KnownRounding, sizes: Floats) -> Array:
+        """The rows of a prompt that has only an f16 cache, where later calls round to 8 bits."""
+        (_, count), *later = self._effects.model.graphs(rounding.numerics, self._calls)
+        first = self._projection.positions < count
+        if not later or rounding.narrow or first.all() or first.sum() < FEW_ROWS:
+            return np.zeros_like(first)
+        return first & (KIN_RATIO * np.median(sizes[first]) < np.median(sizes[~first]))
+
+    def _surplus(self, error: Error, rounding: KnownRounding, emulated: Error) -> float:
+        """The larger of two ratios: of all the squares but the worst rows', and of typical rows."""
+        own, theirs = (self._projection.sizes(x) for x in (error, emulated + self._storage))
+        noisy = (theirs > CHAOTIC) & (self._projection.positions > 0)
+        is_blind = self.is_thin or self._is_mixture or self.stored_as is BFLOAT
+        if is_blind or rounding.narrow or noisy.sum() < FEW_ROWS:
+            return 0.0
+        kept = np.flatnonzero(noisy)[np.argsort((own - theirs)[noisy])]
+        kept = kept[: -1 - int(SPOILT_SHARE * len(kept))]
+        ratios = [(np.linalg.norm(own[kept]) / np.linalg.norm(theirs[kept]), len(kept))]
+        typical = self._effects.noise_units(error) / (self._effects.noise_units(emulated) + 1e-30)
+        stretches = (x & noisy for x in self._stretches)
+        ratios += [(np.median(typical[x]), x.sum()) for x in stretches if x.sum() >= FEW_ROWS]
+        return float(max(ratio / (1 + SURPLUS_SLACK / math.sqrt(rows)) for ratio, rows in ratios))
 
     def _correlation(self, a: Error, b: Error) -> float:
         x, y = self._effects.whiten(a), self._effects.whiten(b)
@@ -310,9 +368,17 @@ def _is_half_sum(node: Node) -> bool:
     return isinstance(node.op, MatMul) and node.op.half_total
 
 
-def is_settled(rounding_fits: Iterable[RoundingFit]) -> bool:
+def surplus(match: RoundingFit, rounding_fits: Iterable[RoundingFit]) -> float:
+    """A rounding that is larger than the engine's own must not cover up for a bug."""
+    likest = max(rounding_fits, key=lambda x: x.correlation * x.correlated)
+    is_outshone = match.surplus and likest.correlation > match.correlation + OUTSHONE
+    return max(match.surplus, likest.surplus * is_outshone)
+
+
+def is_settled(rounding_fits: Sequence[RoundingFit]) -> bool:
     """Whether a rounding fits so closely that there is no need to look further."""
-    return any(match.fits and match.correlated and match.tight for match in rounding_fits)
+    close = (match for match in rounding_fits if match.fits and match.correlated and match.tight)
+    return any(surplus(match, rounding_fits) < SURPLUS[0] for match in close)
 
 
 def best_fit(rounding_fits: Iterable[RoundingFit]) -> RoundingFit | None:
@@ -322,6 +388,7 @@ def best_fit(rounding_fits: Iterable[RoundingFit]) -> RoundingFit | None:
         if match.rounding is FLOAT32:
             return math.inf
         bonus = match.rounding.common * COMMON_LEAD / math.sqrt(len(match.error.values))
+        bonus -= OUTSHONE * (match.surplus > SURPLUS[1])
         return match.correlation + bonus - SIZE_PENALTY * abs(math.log(match.ratio))
 
     return max((match for match in rounding_fits if match.fits), key=merit, default=None)

@@ -64,9 +64,11 @@ class Projection:
 
         return forward.rewrite(cut)
 
-    def pick(self, narrowed: Floats) -> Floats:
-        """[rows, ids] from a narrowed pass's logits."""
-        return np.take_along_axis(narrowed[self.positions], self._places, 1)
+    def pick(self, narrowed: Floats, start: int = 0, others: Floats | float = 0) -> Floats:
+        """[rows, ids] from a narrowed pass's logits from `start` on, or else from `others`."""
+        rows = (self.positions - start).clip(0, len(narrowed) - 1)
+        picked = np.take_along_axis(narrowed[rows], self._places, 1)
+        return np.where((rows + start == self.positions)[:, None], picked, others)
 
     def select(self, logits: Floats) -> Floats:
         """[rows, ids] from rows over the whole vocabulary."""

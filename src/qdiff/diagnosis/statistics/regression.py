@@ -11,7 +11,17 @@ import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.diagnosis.catalogue.variants import Fault, Variant
-from qdiff.diagnosis.thresholds import EXCLUDED, FEW_ROWS, INFLATION, LEAD, SIGNIFICANT, SLOPES
+from qdiff.diagnosis.thresholds import (
+    ALIGNED,
+    EXCLUDED,
+    FEW_ROWS,
+    INFLATION,
+    LEAD,
+    SIGNIFICANT,
+    SLOPES,
+    SUSPECT,
+    SUSPECT_SHARE,
+)
 
 
 def dot(a: Floats, b: Floats) -> float:
@@ -47,7 +57,14 @@ class Regression:
     @property
     def promise(self) -> float:
         """The share of the squared error that the best multiple of the direction explains."""
-        return self.alignment**2 if self.slope > LEAD * self.uncertainty else 0.0
+        is_lead = self.slope > LEAD * self.uncertainty or self.alignment > ALIGNED
+        return self.alignment**2 if is_lead else 0.0
+
+    @property
+    def suspect(self) -> bool:
+        """Whether it shows too much for a run to be called expected."""
+        leans = self.slope > max(0.5, SUSPECT * self.uncertainty)
+        return leans and (not self.excluded or self.explained > SUSPECT_SHARE)
 
     @property
     def excluded(self) -> bool:

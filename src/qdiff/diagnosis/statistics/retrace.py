@@ -1,9 +1,10 @@
-"""Retraces an engine's 8-bit roundings at position 0, which shows bugs far under their noise.
+"""Retraces an engine's roundings at position 0, which shows bugs far under their noise.
 
 Position 0 reads no other. Of its many roundings only a few are so near a tie that float32's own
 error decides them, so replicas that are shaken by that error take a few likely paths. One of them
 is often the engine's, and then the two rows agree ten thousand times more closely than two draws
-of the noise do. A bug that moves the row at all takes other paths.
+of the noise do. A bug that moves the row at all takes other paths. Where the prompt ran in floats,
+the roundings are those of an f16 cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,12 +20,12 @@ from qdiff.diagnosis.catalogue.variants import Variant
 from qdiff.diagnosis.emulation.emulator import Call, Emulator
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.statistics.projection import Projection
-from qdiff.diagnosis.thresholds import PERTURBATIONS, SAME_PATH
-from qdiff.graph import Attention, Gate, Node, Norm, Round
+from qdiff.diagnosis.thresholds import PERTURBATIONS
+from qdiff.graph import Attention, Gate, Node, Norm, Quantize, Round
 from qdiff.numerics.rounding import HALF
 
 REPLICAS, DRAWS = 64, 4  # In one pass, and the most passes for a rounding and a bug.
-MOST_PASSES = 20  # With bugs, for a row that no replica without one reaches.
+MOST_PASSES = 24  # With bugs, for a row that no replica without one reaches.
 SHAKES = np.geomspace(*PERTURBATIONS, REPLICAS, dtype=np.float32)[:, None]
 
 
@@ -55,30 +56,36 @@ class Replicas:
     def retrace(
         self,
         row: Floats,
-        noise: float,
+        tolerance: float,
         call: Call,
         roundings: Sequence[KnownRounding],
         bugs: Sequence[Variant],
     ) -> Trace | None:
-        """`row` came from `call`, and has an error of `noise`. Paths without a bug come first."""
-        tolerance = SAME_PATH * noise
+        """`row` came from `call`, and seems to have the first of `roundings`."""
 
         def distance(rounding: KnownRounding, bug: Variant | None, draw: int) -> float:
             return float((self._draw(rounding, call, bug, draw) - row).std(1).min())
 
+        def has_integers(rounding: KnownRounding) -> bool:
+            ((graph, _),) = self._model.graphs(rounding.numerics, [call])
+            return any(isinstance(node.op, Quantize) for node in graph.nodes)
+
         # In a large model no two replicas take one path, so none will take the engine's.
-        first = self._draw(roundings[0], call, None, 0)
+        seen = roundings[0]
+        first = self._draw(seen, call, None, 0)
         if not any(((first[:i] - first[i]).std(1) < tolerance).any() for i in range(1, REPLICAS)):
             return None
-        tries = [(r, draw) for draw in range(DRAWS) for r in roundings if r.common or not draw]
+        kin = [x for x in dict.fromkeys(roundings) if has_integers(x) == has_integers(seen)]
+        tries = [(x, draw) for draw in range(DRAWS) for x in kin if x is seen or not draw]
+        # Paths without a bug come first.
         for rounding, draw in tries:
             if (emulated := distance(rounding, None, draw)) < tolerance:
                 others = (x for x in bugs if not distance(rounding, x, draw) < tolerance)
                 return Trace(rounding, None, emulated, frozenset(others))
         for rounding, draw in tries[: MOST_PASSES // len(bugs) + 1]:
-            distances = {bug: distance(rounding, bug, draw) for bug in bugs}
-            if distances[bug := min(distances, key=distances.__getitem__)] < tolerance:
-                return Trace(rounding, bug, distances[bug])
+            for bug in bugs:
+                if (emulated := distance(rounding, bug, draw)) < tolerance:
+                    return Trace(rounding, bug, emulated)
         return None
 
     def _draw(self, rounding: KnownRounding, call: Call, bug: Variant | None, draw: int) -> Floats:

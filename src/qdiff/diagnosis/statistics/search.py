@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Variant
+from qdiff.diagnosis.catalogue.lookalikes import lookalike
+from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Parameter, Variant
 from qdiff.diagnosis.emulation.scope import EVERYWHERE, Scope
 from qdiff.diagnosis.statistics.regression import Regression, dot, regress, slope_of
 from qdiff.diagnosis.thresholds import (
+    LEAD,
     LEAST_PROMISE,
     NARROWING_GAIN,
     NEARLY_ALL,
@@ -21,8 +24,8 @@ from qdiff.diagnosis.thresholds import (
     STEP_GAIN,
 )
 
-REFINEMENTS = 7  # Of a parameter. Each costs a forward pass.
-LEADS = 2  # The faults that are also tried in some calls or layers, at about 20 passes each.
+REFINEMENTS, BISECTIONS = 7, 2  # Of a parameter. Each costs a forward pass or two.
+LEADS = 2  # The subtle faults whose amount is fitted.
 
 
 class FaultSearch:
@@ -36,7 +39,7 @@ class FaultSearch:
         freedom: float,
         draws: Sequence[Floats] = (),
     ) -> None:
-        self._error, self._direction, self._conditions = error, direction, conditions
+        self.error, self._direction, self.conditions = error, direction, conditions
         self._noise = freedom, draws
         self._tests: dict[Variant, Regression | None] = {}
 
@@ -58,57 +61,94 @@ class FaultSearch:
     def try_subtle(self, faults: Iterable[Fault]) -> None:
         """The variants that can hide under noise, and any amount of those that show."""
         for fault in faults:
-            for variant in fault.variants(self._conditions):
-                if variant.subtle:
-                    self.test(fault, variant)
+            for variant in fault.variants(self.conditions):
+                if variant.subtle and (test := self.test(fault, variant)):
+                    self._try_opposite(test)
         for lead in [lead for lead in self.leads if lead.significant][:LEADS]:
             if not self.best or self.best.explained < OVERWHELMING or self.best.fault is lead.fault:
-                self._refine(lead.fault)
+                self.refine(lead.fault)
 
-    def try_all(self, faults: Iterable[Fault], scope: Scope = EVERYWHERE) -> Iterator[None]:
-        """The likeliest faults first. It yields after each, for the caller to stop it."""
+    def _try_opposite(self, test: Regression) -> None:
+        """An error that lies against a direction may come from an amount on the other side."""
+        parameter, variant = test.variant.parameter, test.variant
+        if parameter and parameter.logarithmic and test.slope < -LEAD * test.uncertainty:
+            true, tried = parameter.place(parameter.true), parameter.place(variant.value)
+            amount = parameter.value(true + min(max(test.slope, -4), -0.5) * (tried - true))
+            self.test(test.fault, parameter.at(amount, fitted=True).within(variant.scope))
+
+    def part(self, weights: Floats, direction: Callable[[Variant], Floats | None]) -> "FaultSearch":
+        """A new search on as many rows as there are `weights`. `direction` gives only those."""
+
+        def weighed(variant: Variant) -> Floats | None:
+            return None if (rows := direction(variant)) is None else rows * weights
+
+        freedom, draws = self._noise
+        error, *draws = (x[: len(weights)] * weights for x in (self.error, *draws))
+        return FaultSearch(error, weighed, self.conditions, freedom, draws)
+
+    def likeliest_first(self, faults: Iterable[Fault]) -> list[Fault]:
         promises = {t.fault: t.promise for t in self.leads if t.promise > LEAST_PROMISE}
-        for fault in sorted(faults, key=lambda fault: -promises.get(fault, 0)):
-            self.pursue(fault, scope)
-            yield
+        return sorted(faults, key=lambda fault: -promises.get(fault, 0))
 
-    def narrow(self) -> Iterator[None]:
-        """Try the leads in only some of the calls, and then of the layers."""
-        leads = [lead for lead in self.leads if lead.fault.in_kernels][:LEADS]
-        for narrowed in (self._in_calls, self._in_layers):
-            for index, lead in enumerate(leads):
-                if (better := narrowed(lead)) is not lead:
-                    leads[index] = better
-                    self.pursue(lead.fault, better.variant.scope)
-                    yield
+    def try_all(self, faults: Sequence[Fault], scope: Scope = EVERYWHERE) -> Iterator[None]:
+        """The likeliest faults first. It yields after each, for the caller to stop it."""
+        for rare in (False, True):
+            for fault in self.likeliest_first(faults):
+                self.pursue(fault, scope, rare)
+                yield
 
-    def pursue(self, fault: Fault, scope: Scope = EVERYWHERE) -> None:
+    def pursue(self, fault: Fault, scope: Scope = EVERYWHERE, rare: bool = True) -> None:
         """Try a fault's variants, and close in on the amount where it has one."""
-        for variant in fault.variants(self._conditions):
+        for variant in fault.variants(self.conditions):
             if self._is_settled(fault):
                 return
+            if variant.rare and not rare:
+                continue
             if variant.scope == EVERYWHERE and fault.in_kernels:
                 self.test(fault, variant.within(scope))
             elif not scope.start or variant.scope.start == scope.start:
                 self.test(fault, variant.within(replace(variant.scope, layers=scope.layers)))
-        self._refine(fault)
+        self.refine(fault)
+
+    def bisect(self, fault: Fault) -> None:
+        """For an amount whose effect is too far from linear for `refine`: halve the gaps."""
+        for _ in range(BISECTIONS):
+            if self._is_settled(fault) or not (amounts := self._amounts(fault)):
+                return
+            lead, points = amounts
+            parameter = cast(Parameter, lead.variant.parameter)
+            best = parameter.place(lead.variant.value)
+            for other in _neighbours(points, best):
+                middle = parameter.at(parameter.value((best + other) / 2), fitted=True)
+                self.test(fault, middle.within(lead.variant.scope))
+            self.refine(fault)
 
     def rivals(self, best: Regression) -> list[Regression]:
         """The other faults that, at their own best, fit the error about as well as `best`."""
         if best.explained > NEARLY_ALL:
             return []
+        if best.explained < OVERWHELMING:
+            self.pursue(lookalike, best.variant.scope)
         for lead in self.leads:
             if lead.fault is not best.fault and lead.promise > RIVAL_PROMISE * best.promise:
-                self._refine(lead.fault)
+                self.refine(lead.fault)
         others = {t.fault: t for t in reversed(self.tests) if t.fault is not best.fault}
         return [t for t in others.values() if t.matches and not self._beats(best, t)]
 
     def test(self, fault: Fault, variant: Variant) -> Regression | None:
         if variant not in self._tests:
-            direction, self._tests[variant] = self._direction(variant), None
-            if direction is not None and direction.any():
-                self._tests[variant] = regress(fault, variant, self._error, direction, *self._noise)
+            self._tests[variant] = self.regress(fault, variant)
         return self._tests[variant]
+
+    def regress(self, fault: Fault, variant: Variant) -> Regression | None:
+        """As `test`, for a hypothesis that is not to be among the results."""
+        if (
+            variant.is_right
+            or (direction := self._direction(variant)) is None
+            or not direction.any()
+        ):
+            return None
+        return regress(fault, variant, self.error, direction, *self._noise)
 
     def _effect(self, test: Regression) -> Floats:
         direction = self._direction(test.variant)
@@ -120,7 +160,7 @@ class FaultSearch:
         line = self._effect(best) - self._effect(rival)
         if not line.any():
             return False
-        slope, uncertainty = slope_of(self._error - self._effect(rival), line, *self._noise)
+        slope, uncertainty = slope_of(self.error - self._effect(rival), line, *self._noise)
         return slope > max(0.5, RIVAL_MARGIN * uncertainty)
 
     def _better(self, lead: Regression, scopes: Iterable[Scope]) -> Regression:
@@ -129,18 +169,25 @@ class FaultSearch:
         gain = min(NARROWING_GAIN * lead.promise, (1 + lead.promise) / 2)
         return best if best.promise > gain else lead
 
-    def _in_calls(self, lead: Regression) -> Regression:
-        if lead.variant.scope != EVERYWHERE:
-            return lead
-        edges = self._conditions.edges
-        return self._better(lead, [*map(Scope, edges), *(Scope(0, edge) for edge in edges[:1])])
+    def in_calls(self, lead: Regression) -> Regression:
+        """In the prompt, in decoding, or in a first or later call of the prompt."""
+        scope, edges = lead.variant.scope, self.conditions.edges
+        spans = [(start, end) for start in (0, *edges) for end in (None, *edges)]
+        scopes = (
+            replace(scope, start=start, end=end)
+            for start, end in spans
+            if scope.start <= start < (end or math.inf) and not scope.end
+        )
+        return self._better(lead, scopes)
 
-    def _in_layers(self, lead: Regression) -> Regression:
+    def in_layers(self, lead: Regression) -> Regression:
         """Each bit of a layer's index in turn, which finds one layer, a run, or every other."""
-        layers = self._conditions.model.architecture.layers
+        layers = self.conditions.model.architecture.layers
         every = range(len(layers))
         splits = [{i for i in every if i >> bit & 1} for bit in range(every[-1].bit_length())]
         splits = [{i for i in every if layers[i].window}, *reversed(splits), {0}]
+        if not lead.variant.scope.layers:  # In every layer, but not before the head.
+            lead = self._better(lead, [replace(lead.variant.scope, layers=tuple(every))])
         for split in splits:
             now = set(lead.variant.scope.layers or every)
             if now & split and now - split:
@@ -148,7 +195,24 @@ class FaultSearch:
                 lead = self._better(lead, (replace(lead.variant.scope, layers=x) for x in halves))
         return lead
 
-    def _of(self, fault: Fault) -> list[Regression]:
+    def by_layer(self, lead: Regression) -> Regression:
+        """Each layer alone. A mild fault's effects add up, so a regression finds any set."""
+        scope, count = lead.variant.scope, len(self.conditions.model.architecture.layers)
+        alone = (lead.variant.within(replace(scope, layers=(layer,))) for layer in range(count))
+        tests = {
+            i: x for i, variant in enumerate(alone) if (x := self.regress(lead.fault, variant))
+        }
+        if not tests:
+            return lead
+        directions = np.array([self._effect(test).ravel() for test in tests.values()], np.float64)
+        shares = np.linalg.lstsq(directions @ directions.T, directions @ self.error.ravel())[0]
+        weights = np.square(directions).sum(1) * shares.clip(0)
+        usual = weights @ shares / (weights.sum() or 1)  # The share of a layer that has the fault.
+        some = tuple(layer for layer, x in zip(tests, shares, strict=True) if x > usual / 2)
+        one = (max(tests, key=lambda layer: tests[layer].alignment),)
+        return self._better(lead, (replace(scope, layers=x) for x in (one, some) if x))
+
+    def of(self, fault: Fault) -> list[Regression]:
         return [test for test in self.tests if test.fault is fault]
 
     def _is_settled(self, fault: Fault) -> bool:
@@ -157,42 +221,53 @@ class FaultSearch:
             test.matches
             and abs(test.slope - 1) < max(2 * test.uncertainty, SETTLED_SLOPE)
             and test.explained > (1 - 1e-6 if test.variant.parameter else NEARLY_ALL)
-            for test in self._of(fault)[:1]
+            for test in self.of(fault)[:1]
         )
 
-    def _refine(self, fault: Fault) -> None:
+    def refine(self, fault: Fault) -> None:
         for _ in range(REFINEMENTS):
             if self._is_settled(fault) or not (closer := self._between(fault)):
                 return
             self.test(fault, closer)
 
-    def _between(self, fault: Fault) -> Variant | None:
-        """A secant step from the best amount so far, along the line to its nearest neighbour."""
-        tests = [t for t in self._of(fault) if t.variant.parameter]
+    def _amounts(self, fault: Fault) -> tuple[Regression, dict[float, Floats]] | None:
+        """The most promising test of an amount, and the effect of each amount that was tried."""
+        tests = [t for t in self.of(fault) if t.variant.parameter]
         lead = max(tests, key=lambda test: test.promise, default=None)
         if lead is None or not lead.promise or not (parameter := lead.variant.parameter):
             return None
         scope = lead.variant.scope
-        place, value = (math.log, math.exp) if parameter.logarithmic else (float, float)
-        points = {place(parameter.true): np.zeros_like(self._error)}
+        points = {parameter.place(parameter.true): np.zeros_like(self.error)}
         for test in tests:
             if test.variant == parameter.at(test.variant.value).within(scope):
-                points[place(test.variant.value)] = self._effect(test)
-        misses = {at: self._error - direction for at, direction in points.items()}
+                points[parameter.place(test.variant.value)] = self._effect(test)
+        return lead, points
+
+    def _between(self, fault: Fault) -> Variant | None:
+        """A secant step from the best amount so far, along the line to its nearest neighbour."""
+        if not (amounts := self._amounts(fault)):
+            return None
+        lead, points = amounts
+        parameter = cast(Parameter, lead.variant.parameter)
+        misses = {at: self.error - direction for at, direction in points.items()}
         best = min(misses, key=lambda at: dot(misses[at], misses[at]))
         left = dot(misses[best], misses[best])
 
         steps = [(0.0, best)]
-        below, above = [at for at in points if at < best], [at for at in points if at > best]
-        for other in [*sorted(below)[-1:], *sorted(above)[:1]]:
+        for other in _neighbours(points, best):
             line = points[other] - points[best]
             share = dot(misses[best], line) / (dot(line, line) or 1.0)
             steps.append((share * dot(misses[best], line), best + share * (other - best)))
         gain, at = max(steps)
         # The step must gain more than the noise that it leaves could.
         noise = (STEP_GAIN[0] * lead.uncertainty) ** 2 * dot(self._effect(lead), self._effect(lead))
-        noise *= (left - gain) / (dot(self._error, self._error) * (1 - lead.promise) or 1.0)
+        noise *= (left - gain) / (dot(self.error, self.error) * (1 - lead.promise) or 1.0)
         if gain < max(noise, STEP_GAIN[1] * left) or (parameter.logarithmic and abs(at - best) > 5):
             return None
-        variant = parameter.at(value(at), fitted=True).within(scope)
+        variant = parameter.at(parameter.value(at), fitted=True).within(lead.variant.scope)
         return None if variant in self._tests else variant
+
+
+def _neighbours(places: Iterable[float], middle: float) -> list[float]:
+    ordered = sorted(places)
+    return [x for x in ordered if x < middle][-1:] + [x for x in ordered if x > middle][:1]

@@ -89,7 +89,8 @@ def _fits(
     for fault in subject.faults:
         if sample.plausible and not fault.fluent:
             continue
-        for index, variant in enumerate(fault.variants(subject.conditions)):
+        usual = (variant for variant in fault.variants(subject.conditions) if not variant.rare)
+        for index, variant in enumerate(usual):
             is_scout = sample.plausible and not index
             if not (is_scout or may_fit(variant)) or not (effect := effects.effect(variant)):
                 continue
