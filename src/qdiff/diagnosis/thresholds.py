@@ -58,6 +58,9 @@ MIX_GAIN = 0.03  # What a second rounding must add to the correlation.
 # Correct engines correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
 # Bugs do at 0, give or take 0.09.
 CORRELATED, CORRELATED_STEADY = 0.2, 0.4
+# The first rows correlate best. A rounding is tried no further under this, or a coarse cache, which
+# is like any blur, under that.
+FIRST_SIGNS = 0.12, 0.25
 HINT = 0.75  # The share of those correlations that leaves a doubt.
 # Correlation times ratio: no more of an error can come from a rounding than that rounding gives.
 MOST_SLOPE = 1.5

@@ -273,7 +273,7 @@ def soft_cap(conditions: Conditions) -> Iterator[Variant]:
         yield Variant("uncapped", "no soft caps", lambda forward: scores(logits(forward)), True)
 
 
-@fault("softmax-precision", Fix("Keep the softmax's sum in float32.", **OTHER_KERNELS))
+@fault("softmax-precision", Fix("Keep the softmax's sum in float32.", **OTHER_KERNELS), faint=True)
 def softmax_precision(conditions: Conditions) -> Iterator[Variant]:
     for rounding, name in ((BFLOAT, "BF16"), (HALF, "f16")):
         for whole, words in ((False, "softmax's sum kept in"), (True, "softmax in")):

@@ -300,6 +300,7 @@ def rope_position(conditions: Conditions) -> Iterator[Variant]:
         mlx="use `mx.fast.rope`, or float32 for your own angles",
         **OTHER_KERNELS,
     ),
+    faint=True,
 )
 def rope_precision(conditions: Conditions) -> Iterator[Variant]:
     """Frequencies alone in f16 are among the roundings."""

@@ -139,9 +139,10 @@ class Fault:
     variants: Variants
     in_kernels: bool = True  # Whether it can be in only some calls or layers.
     fluent: bool = False  # Whether it can change a text and leave it as likely as a sample.
+    faint: bool = False  # Whether it is only a matter of precision, and never large in a few rows.
 
 
 def fault(
-    cause: str, fix: Fix, in_kernels: bool = True, fluent: bool = False
+    cause: str, fix: Fix, in_kernels: bool = True, fluent: bool = False, faint: bool = False
 ) -> Callable[[Variants], Fault]:
-    return lambda variants: Fault(cause, fix, variants, in_kernels, fluent)
+    return lambda variants: Fault(cause, fix, variants, in_kernels, fluent, faint)

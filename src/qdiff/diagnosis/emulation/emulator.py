@@ -32,7 +32,7 @@ Call = tuple[int, int]  # The tokens of one of an engine's calls, and how many g
 UNPACKED = 200_000_000  # The most weights that are kept a second time, at a byte each.
 # Passes that compute one operation in NumPy share the programs around it. Compiling those is most
 # of a small model's pass over a few tokens. So many are kept, for up to so many tokens.
-PROGRAMS, FEW_TOKENS = 128, 64
+PROGRAMS, FEW_TOKENS = 64, 32
 
 
 @dataclass(frozen=True)
@@ -165,6 +165,11 @@ class Emulator:
                 x = np.ascontiguousarray(x, runner.dtype)
                 values[node.name] = exact.flush(x) if runner.setup.is_exact else x
         return values
+
+
+def has_integers(graph: Graph) -> bool:
+    """Whether it rounds activations to blocks of integers."""
+    return any(isinstance(node.op, Quantize) for node in graph.nodes)
 
 
 def _forwards(

@@ -115,7 +115,8 @@ class Scout:
         near = filter(None, (self._near.regress(x.fault, x.variant) for x in places))
         if not (place := max(near, key=lambda test: test.alignment, default=None)):
             return
-        yield from self.try_usual([x for x in faults if x.in_kernels], place.variant.scope.layers)
+        gross = [fault for fault in faults if fault.in_kernels and not fault.faint]
+        yield from self.try_usual(gross, place.variant.scope.layers)
         for lead in self._near.leads[:1]:
             yield from self._promote(lead.fault)
 

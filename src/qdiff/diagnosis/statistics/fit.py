@@ -14,7 +14,7 @@ import numpy as np
 from qdiff.arrays import Array, Floats
 from qdiff.diagnosis.catalogue.rope import LONG
 from qdiff.diagnosis.catalogue.roundings import CACHE, EIGHT_BIT, FLOAT32, KnownRounding
-from qdiff.diagnosis.emulation.emulator import Call
+from qdiff.diagnosis.emulation.emulator import Call, has_integers
 from qdiff.diagnosis.statistics.effects import Effects
 from qdiff.diagnosis.statistics.precision import Precision
 from qdiff.diagnosis.statistics.projection import Error
@@ -29,6 +29,7 @@ from qdiff.diagnosis.thresholds import (
     ENOUGH_ROWS,
     FEW_ROWS,
     FIRST_ROW_RATIO,
+    FIRST_SIGNS,
     FLIP_RATIO,
     FLIP_SHARE,
     FLOAT32_RATIO,
@@ -127,17 +128,28 @@ class RoundingFitter:
             ratios = [match.ratio for match in found if match.rounding.narrow is rounding.narrow]
             if min(ratios, default=0) > 2 * KIN_RATIO:
                 return True
-        graphs = effects.model.graphs(rounding.numerics, self._calls)
-        is_even = rounding.even and (len(graphs) == 1 or is_sum)
-        if not is_even or self._is_mixture or 2 * positions[rows] > positions[-1]:
+        if self._is_mixture or 2 * positions[rows] > positions[-1]:
             return False
+        graph, *later = (graph for graph, _ in effects.model.graphs(rounding.numerics, self._calls))
+        if not rounding.even or (later and not is_sum and not has_integers(graph)):
+            # It would make later rows worse than the first.
+            sizes, first_call = effects.noise_units(error), positions < self._calls[0][0]
+            rest = sizes[rows:] if first_call.all() else sizes[~first_call]
+            return bool(
+                first_call[rows] and np.median(rest) < CLOSE_RATIO * np.median(sizes[:rows])
+            )
         if not (first := effects.first_rows(rounding, self._calls, rows)):
             return True
         own, theirs = (effects.whiten(x)[:rows].astype(np.float64) for x in (error, first))
         squares = [np.maximum(row_dots(x, x), 1e-100) for x in (own, theirs)]
+        if np.median(squares[0] / squares[1]) > KIN_RATIO**2:
+            return True
+        # With few rows or a narrow float, a rounding that does not correlate still leaves a doubt.
+        needs_sign = rounding.coarse or (len(positions) >= AMPLE_ROWS and not rounding.narrow)
         alike = np.median(row_dots(own, theirs) / np.sqrt(squares[0] * squares[1]))
-        is_small = np.median(squares[0] / squares[1]) > KIN_RATIO**2
-        return bool(is_small or (rounding.coarse and alike < CORRELATED * HINT))
+        return bool(
+            needs_sign and alike < FIRST_SIGNS[rounding.coarse and CACHE in rounding.causes]
+        )
 
     def leaves_doubt(self, error: Error, matches: Sequence[RoundingFit]) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""

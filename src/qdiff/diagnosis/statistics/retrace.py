@@ -17,11 +17,11 @@ from qdiff.arrays import Floats
 from qdiff.backends.interface import Segment
 from qdiff.diagnosis.catalogue.roundings import KnownRounding
 from qdiff.diagnosis.catalogue.variants import Variant
-from qdiff.diagnosis.emulation.emulator import Call, Emulator
+from qdiff.diagnosis.emulation.emulator import Call, Emulator, has_integers
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.statistics.projection import Projection
 from qdiff.diagnosis.thresholds import PERTURBATIONS
-from qdiff.graph import Attention, Gate, Node, Norm, Quantize, Round
+from qdiff.graph import Attention, Gate, Node, Norm, Round
 from qdiff.numerics.rounding import HALF
 
 REPLICAS, DRAWS = 64, 4  # In one pass, and the most passes for a rounding and a bug.
@@ -66,16 +66,15 @@ class Replicas:
         def distance(rounding: KnownRounding, bug: Variant | None, draw: int) -> float:
             return float((self._draw(rounding, call, bug, draw) - row).std(1).min())
 
-        def has_integers(rounding: KnownRounding) -> bool:
-            ((graph, _),) = self._model.graphs(rounding.numerics, [call])
-            return any(isinstance(node.op, Quantize) for node in graph.nodes)
+        def is_8_bit(rounding: KnownRounding) -> bool:
+            return has_integers(self._model.graphs(rounding.numerics, [call])[0][0])
 
         # In a large model no two replicas take one path, so none will take the engine's.
         seen = roundings[0]
         first = self._draw(seen, call, None, 0)
         if not any(((first[:i] - first[i]).std(1) < tolerance).any() for i in range(1, REPLICAS)):
             return None
-        kin = [x for x in dict.fromkeys(roundings) if has_integers(x) == has_integers(seen)]
+        kin = [x for x in dict.fromkeys(roundings) if is_8_bit(x) == is_8_bit(seen)]
         tries = [(x, draw) for draw in range(DRAWS) for x in kin if x is seen or not draw]
         # Paths without a bug come first.
         for rounding, draw in tries:
