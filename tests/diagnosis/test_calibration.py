@@ -44,13 +44,32 @@ def test_a_bug_under_8_bit_noise_gets_its_own_name_or_none(path, judge, bug):
         assert found.causes in ((), (bug.cause,))
 
 
-def test_a_bug_that_magnifies_the_noise_is_named(smol):
-    """With tiled heads, 8-bit noise is half of SmolLM2's error. No seeded model is so chaotic."""
-    path, (bug,) = smol("Q4_0"), (bug for bug in BUGS if bug.words == "tiled")
-    tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[100:103]))[:40]
-    logits = Engine(path).logits(tokens, [40], bug.change, operand=q8_0)
-    found = qdiff.Judge(path).diagnose(Run(tokens, logits, batch_sizes=[40], followed=True))
-    assert (found.verdict, found.causes) == ("bug", ("head-mapping",))
+@pytest.mark.parametrize(
+    ("words", "cause"), [("tiled", "head-mapping"), ("none", "attention-scale")]
+)
+def test_a_bug_that_magnifies_the_noise_is_named(smol, words, cause):
+    """8-bit noise is then half of SmolLM2's error, or nearly all. No seeded model is so chaotic."""
+    path, (bug,) = smol("Q4_0"), (x for x in BUGS if (x.words, x.cause) == (words, cause))
+    tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[100:103]))[:24]
+    logits = engine_for(path).logits(tokens, [24], bug.change, operand=q8_0)
+    found = judge_for(path).diagnose(Run(tokens, logits, batch_sizes=[24], followed=True))
+    assert (found.verdict, found.causes) == ("bug", (cause,))
+
+
+def test_an_unknown_bug_as_large_as_the_noise_is_not_expected(path, judge):
+    right = run_of(path).logits
+    noise = run_of(path, operand=q8_0).logits - right
+    unknown = run_of(path, Change({"residual": lambda x, y: x + f32(0.99) * y})).logits - right
+    logits = right + noise + unknown * (0.9 * noise.std() / unknown.std())
+    found = judge.diagnose(replace(run_of(path), logits=logits))
+    assert (found.verdict, found.causes) == ("inconclusive", ())
+
+
+def test_a_layer_that_is_left_out_is_found_and_gets_no_name(path, judge):
+    change = Change({"residual": lambda x, y: x}, layers=lambda layer, depth: layer == 2)
+    found = judge.diagnose(run_of(path, change, operand=q8_0))
+    assert (found.verdict, found.causes) == ("bug", ())
+    assert "adds nothing, in layer 2" in " ".join(found.evidence)
 
 
 def test_two_roundings_at_once_are_expected(path, judge):

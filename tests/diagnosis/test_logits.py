@@ -154,6 +154,14 @@ def test_a_float_file_whose_prompt_went_through_blas_is_expected(seeded):
     assert next(s for s in found.spreads if s.fits).correlation > 0.99
 
 
+def test_the_f16_sums_of_ggml_on_arm_are_expected(seeded):
+    path = seeded(replace(SHAPES["llama3"], layers=4), "F16")
+    run = record(qdiff.load(path, "llamacpp-cpu:neon", threads=1), TOKENS[:40], 12)
+    found = judge_for(path).diagnose(run)
+    assert outcome(found) == ("expected", ("half-precision",))
+    assert "f16 sums as in ggml on Arm" in found.summary
+
+
 @pytest.mark.parametrize("setup", ["exact", "reference"])
 def test_the_logits_of_exact_and_reference_are_identical(path, judge, setup):
     logits = qdiff.load(path, setup, threads=1).logits(TOKENS)
@@ -224,7 +232,7 @@ def test_the_top_20_are_enough(path, judge):
     assert outcome(wrong) == ("bug", ("rope-base",))
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e37])
 def test_nan_or_infinity_is_a_finding(path, judge, value):
     logits = run_of(path).logits
     logits[40:, 7] = value

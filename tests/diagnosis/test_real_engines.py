@@ -88,6 +88,16 @@ def test_llama_cpp_with_the_epsilon_of_another_model_is_a_bug(smol, epsilon, ver
     assert any("it is reproduced" in fact for fact in found.evidence)
 
 
+@pytest.mark.parametrize(("epsilon", "verdict"), [(1e-5, "expected"), (5e-6, "bug")])
+def test_an_epsilon_is_settled_where_the_prompt_may_run_in_floats(smol, epsilon, verdict):
+    """From 32 tokens on, a build with BLAS has only the roundings of its f16 cache to retrace."""
+    flags = f"--override-kv llama.attention.layer_norm_rms_epsilon=float:{epsilon}"
+    with llama_cpp.engine(smol("Q8_0"), flags) as engine:
+        run = engine.run(QUESTION, 24)
+    found = judge_for(smol("Q8_0")).diagnose(run)
+    assert (found.verdict, "norm-epsilon" in found.causes) == (verdict, verdict == "bug")
+
+
 @pytest.mark.parametrize(
     ("flags", "cause", "op"),
     [

@@ -47,10 +47,12 @@ RATIOS, ROW_RATIO = (1 / 3, 2.0), 8.0
 RATIO_SLACK = 1.5  # Over the root of the rows: a few rows are a few draws, and so vary more.
 # The ratio past which an error is more than a rounding's. A bug as large as the noise gives 1.4.
 CLOSE_RATIO = 1.15
+BROKEN_RATIO = 1.5  # The same for what is left of a large bug, beside the noise of a model with it.
 # Real llama.cpp's error under 8 bits is within 4% of its emulation's, over 56 rows. So from the
 # first ratio the search goes on, and from the second the run is not expected.
 SURPLUS = 1.08, 1.2
 SURPLUS_SLACK = 0.4  # Over the root of the rows.
+LEAST_COARSE = 0.88  # The least such ratio under a coarse rounding. Real engines have 0.95 or more.
 OUTSHONE = 0.05  # By so much, a better correlation shows that the engine has another rounding.
 KIN_RATIO = 6.0  # Roundings with as many bits differ in size by less than this factor.
 MIRROR_GAP = 0.15  # By how much a coarse rounding must correlate better than its mirror image.
@@ -58,9 +60,6 @@ MIX_GAIN = 0.03  # What a second rounding must add to the correlation.
 # Correct engines correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
 # Bugs do at 0, give or take 0.09.
 CORRELATED, CORRELATED_STEADY = 0.2, 0.4
-# The first rows correlate best. A rounding is tried no further under this, or a coarse cache, which
-# is like any blur, under that.
-FIRST_SIGNS = 0.12, 0.25
 HINT = 0.75  # The share of those correlations that leaves a doubt.
 # Correlation times ratio: no more of an error can come from a rounding than that rounding gives.
 MOST_SLOPE = 1.5

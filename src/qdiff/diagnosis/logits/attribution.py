@@ -21,7 +21,9 @@ from qdiff.diagnosis.statistics.search import FaultSearch
 from qdiff.diagnosis.statistics.shape import Shape, shape_of
 from qdiff.diagnosis.subject import Subject
 from qdiff.diagnosis.thresholds import (
+    BROKEN_RATIO,
     CHAOTIC_SHARE,
+    CLOSE_RATIO,
     CONSISTENT,
     FEW_ROWS,
     LEAST_LIKENESS,
@@ -112,14 +114,14 @@ class Attribution:
         stages += [stage for x in scouts for stage in (x.try_rare(faults), x.conclude())]
         for _ in chain(*stages):
             yield self._named(search, plain)
-        yield from (self._chaotic(scout.favourite, plain) for scout in scouts)
+        yield from (self._chaotic(test, plain) for scout in scouts for test in scout.favourites)
         scout = scouts[0]
         self.layer = scout.locate()
         if self.layer and self.layer.matches and self._earned(plain, self.layer, rare=False):
             return  # Any fault that silences the layer would fit too.
         for _ in scout.in_layers(faults, self.layer):
             yield self._named(search, plain)
-        yield self._chaotic(scout.favourite, plain)
+        yield from (self._chaotic(test, plain) for test in scout.favourites[:1])
 
     def _scopes(self) -> list[Scope]:
         """An error that starts somewhere is put down to a kernel that takes over there."""
@@ -141,9 +143,9 @@ class Attribution:
         first = int(np.searchsorted(self.projection.positions, start))
         return Scout(search, scope, first, self.effects.noise_units(noise) + 1e-30, glimpse)
 
-    def _chaotic(self, test: Regression | None, plain: Decomposition) -> Decomposition | None:
+    def _chaotic(self, test: Regression, plain: Decomposition) -> Decomposition | None:
         """A bug can magnify noise until the model with it no longer predicts even itself."""
-        if not test or test.promise < LEAST_LIKENESS or self.fitter.is_thin:
+        if test.promise < LEAST_LIKENESS or self.fitter.is_thin:
             return None
         if not (found := self._in_a_broken_model(plain, test)) or not found.fit:
             return None
@@ -291,7 +293,9 @@ class Attribution:
             return None
         rest, share = parts.rest - self._effect(test), max(test.explained, test.typical)
         float32, match = self.fitter.beside(rest, noise)
-        if not (match.tight and (match.correlated or (match.sized and share > OVERWHELMING))):
+        # One draw of such a model's noise tells its size only roughly.
+        is_tight = match.excess < (BROKEN_RATIO if share > OVERWHELMING else CLOSE_RATIO)
+        if not (is_tight and (match.correlated or (match.sized and share > OVERWHELMING))):
             return None
         return Decomposition((*parts.bugs, test), rest, [float32, match], match)
 

@@ -55,17 +55,16 @@ class Scout:
         self._search, self._scope = search, scope
 
     @property
-    def favourite(self) -> Regression | None:
-        """The test on all rows of a fault that did far better than any other on the first."""
+    def favourites(self) -> list[Regression]:
+        """The tests on all rows of a variant that did far better on the first than other faults."""
         if not (leads := self._near.leads):
-            return None
+            return []
         others = [test.alignment for test in self._near.tests if test.fault is not leads[0].fault]
         if leads[0].alignment < FAVOURITE * max(others, default=0):
-            return None
-        tests = (
-            x for x in self._search.of(leads[0].fault) if x.variant.key == leads[0].variant.key
-        )
-        return max(tests, key=lambda test: test.alignment, default=None)
+            return []
+        fault, variant = leads[0].fault, leads[0].variant
+        tests = [x for x in self._search.of(fault) if x.variant.key == variant.key]
+        return sorted(tests, key=lambda test: (test.variant != variant, -test.alignment))[:TIES]
 
     def try_usual(
         self, faults: Sequence[Fault], layers: tuple[int, ...] | None = None

@@ -135,7 +135,7 @@ def _rounded(
             summary = f"The error has a rounding's size, but leans towards {test.variant.words}."
             return replace(found, summary=summary, next_step=wording.more(seen))
     if surplus(fit, parts.rounding_fits) > SURPLUS[1]:
-        summary = "The error shows a rounding, but is larger than that rounding alone makes it."
+        summary = "The error shows a rounding, but not the size that this rounding alone gives."
         found = found.noting(*wording.shape(attribution.shape, attribution.conditions, seen))
         found = found.doubting("A bug of about the noise's size.", wording.SECOND_ROUNDING)
         return replace(found, summary=summary, next_step=wording.WITHOUT_NOISE)

@@ -29,13 +29,13 @@ from qdiff.diagnosis.thresholds import (
     ENOUGH_ROWS,
     FEW_ROWS,
     FIRST_ROW_RATIO,
-    FIRST_SIGNS,
     FLIP_RATIO,
     FLIP_SHARE,
     FLOAT32_RATIO,
     HINT,
     IN_PLAY,
     KIN_RATIO,
+    LEAST_COARSE,
     MIRROR_GAP,
     MIX_GAIN,
     MOST_SLOPE,
@@ -146,10 +146,8 @@ class RoundingFitter:
             return True
         # With few rows or a narrow float, a rounding that does not correlate still leaves a doubt.
         needs_sign = rounding.coarse or (len(positions) >= AMPLE_ROWS and not rounding.narrow)
-        alike = np.median(row_dots(own, theirs) / np.sqrt(squares[0] * squares[1]))
-        return bool(
-            needs_sign and alike < FIRST_SIGNS[rounding.coarse and CACHE in rounding.causes]
-        )
+        alike = np.quantile(row_dots(own, theirs) / np.sqrt(squares[0] * squares[1]), 0.75)
+        return bool(needs_sign and alike < CORRELATED * HINT)
 
     def leaves_doubt(self, error: Error, matches: Sequence[RoundingFit]) -> bool:
         """Whether a rounding that does not fit, or an unknown relative of it, may yet be there."""
@@ -237,7 +235,8 @@ class RoundingFitter:
             both = KnownRounding(name, tuple(dict.fromkeys(causes)), large.numerics, common=False)
             wider = self._match(error, both, mix.error + added.error, found[0])
             # A coarse part has already beaten its mirror image, and the whole blurs as it does.
-            wider = replace(wider, rounding=replace(both, coarse=large.coarse or small.coarse))
+            both = replace(both, coarse=large.coarse or small.coarse)
+            wider = replace(wider, rounding=both, surplus=self._surplus(error, both, wider.error))
             if alike(error, wider.error) < alike(error, mix.error) + MIX_GAIN:
                 return
             yield (mix := wider)
@@ -306,7 +305,7 @@ class RoundingFitter:
         return first & (KIN_RATIO * np.median(sizes[first]) < np.median(sizes[~first]))
 
     def _surplus(self, error: Error, rounding: KnownRounding, emulated: Error) -> float:
-        """The larger of two ratios: of all the squares but the worst rows', and of typical rows."""
+        """The worst of some ratios: of all the squares but the worst rows', and of typical rows."""
         own, theirs = (self._projection.sizes(x) for x in (error, emulated + self._storage))
         noisy = (theirs > CHAOTIC) & (self._projection.positions > 0)
         is_blind = self.is_thin or self._is_mixture or self.stored_as is BFLOAT
@@ -318,6 +317,10 @@ class RoundingFitter:
         typical = self._effects.noise_units(error) / (self._effects.noise_units(emulated) + 1e-30)
         stretches = (x & noisy for x in self._stretches)
         ratios += [(np.median(typical[x]), x.sum()) for x in stretches if x.sum() >= FEW_ROWS]
+        # By luck, a bug can move position 0 as a coarse rounding does, and with it all later rows.
+        is_short = rounding.coarse and np.median(typical[noisy]) < LEAST_COARSE
+        if is_short and self._correlation(error, emulated) < 2 * CORRELATED_STEADY:
+            return math.inf
         return float(max(ratio / (1 + SURPLUS_SLACK / math.sqrt(rows)) for ratio, rows in ratios))
 
     def _correlation(self, a: Error, b: Error) -> float:
@@ -384,7 +387,7 @@ def surplus(match: RoundingFit, rounding_fits: Iterable[RoundingFit]) -> float:
     """A rounding that is larger than the engine's own must not cover up for a bug."""
     likest = max(rounding_fits, key=lambda x: x.correlation * x.correlated)
     is_outshone = match.surplus and likest.correlation > match.correlation + OUTSHONE
-    return max(match.surplus, likest.surplus * is_outshone)
+    return max(match.surplus, likest.surplus) if is_outshone else match.surplus
 
 
 def is_settled(rounding_fits: Sequence[RoundingFit]) -> bool:
