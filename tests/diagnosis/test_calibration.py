@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
-from support.diagnosis import TOKENS
+from support.diagnosis import TOKENS, judge_for
 from support.engine.numpy_engine import Change, Engine, f32, q8_0
 from support.engine.reported_bugs import BUGS, CORRECT, IN_CI
 from support.texts import paragraphs
@@ -56,13 +57,21 @@ def test_a_bug_that_magnifies_the_noise_is_named(smol, words, cause):
     assert (found.verdict, found.causes) == ("bug", (cause,))
 
 
-def test_an_unknown_bug_as_large_as_the_noise_is_not_expected(path, judge):
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        {"residual": lambda x, y: x + f32(0.99) * y},  # As a scale on the norms would.
+        {"store": lambda x: x * (1 + f32(0.01) * (np.arange(x.shape[-1]) % 2 - f32(0.5)))},
+    ],
+)
+def test_an_unknown_bug_as_large_as_the_noise_is_neither_expected_nor_named(path, judge, kernels):
     right = run_of(path).logits
     noise = run_of(path, operand=q8_0).logits - right
-    unknown = run_of(path, Change({"residual": lambda x, y: x + f32(0.99) * y})).logits - right
+    unknown = run_of(path, Change(kernels)).logits - right
     logits = right + noise + unknown * (0.9 * noise.std() / unknown.std())
     found = judge.diagnose(replace(run_of(path), logits=logits))
-    assert (found.verdict, found.causes) == ("inconclusive", ())
+    assert found.verdict != "expected"
+    assert not found.causes
 
 
 def test_a_layer_that_is_left_out_is_found_and_gets_no_name(path, judge):

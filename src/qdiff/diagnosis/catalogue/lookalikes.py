@@ -12,12 +12,12 @@ from qdiff.diagnosis.catalogue.rope import angles_by
 from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
 from qdiff.diagnosis.emulation.forward import Forward, split_tap
 from qdiff.diagnosis.emulation.scope import Scope
-from qdiff.graph import Attention, Node, Scale
+from qdiff.graph import Add, AddScaled, Attention, Node, Scale
 
 
 @fault("other", RECORD_TAPS)
 def lookalike(conditions: Conditions) -> Iterator[Variant]:
-    """The first is like a scaling of RoPE, and the second like a smaller scale on the scores."""
+    """They are like a scaling of RoPE, a smaller scale on the scores, and a scale on the norms."""
 
     def fast_half(positions: Integers, frequencies: Floats) -> Floats:
         pairs = frequencies.shape[-1]
@@ -30,6 +30,12 @@ def lookalike(conditions: Conditions) -> Iterator[Variant]:
     yield Variant("fast half", "RoPE on only half of its pairs", change)
     if not any(op.cap for op in conditions.ops(Attention)):
         yield Parameter("cap", 300, "attention's scores capped at {}", capped).at(30)
+    yield from map(Parameter("branch", 1, "what layers add scaled by {}", _scaled).at, (0.9, 1.1))
+
+
+def _scaled(by: float, forward: Forward) -> Forward:
+    forward = forward.alter(AddScaled, lambda op: replace(op, inner=op.inner * by))
+    return forward.alter(Add, lambda _: AddScaled(by))
 
 
 def missing_layers(conditions: Conditions) -> Iterator[Variant]:

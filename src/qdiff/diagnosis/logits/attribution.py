@@ -39,6 +39,7 @@ from qdiff.diagnosis.thresholds import (
     SNUG,
     SUBSTANTIAL,
     TRACEABLE,
+    WIDEST,
 )
 
 
@@ -149,6 +150,9 @@ class Attribution:
             return None
         if not (found := self._in_a_broken_model(plain, test)) or not found.fit:
             return None
+        usual, size = self.effects.emulated(EIGHT_BIT, self.subject.calls), self.projection.size
+        if not usual or size(found.fit.error) < WIDEST * size(usual):
+            return None  # It is no chaos: the fault is merely smaller than the noise.
         effect = self._effect(test)
         run, clean, noisy = map(self.effects.whiten, (plain.rest, effect, effect + found.fit.error))
         itself = correlation(clean, noisy)
