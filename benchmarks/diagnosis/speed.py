@@ -15,6 +15,8 @@ from multiprocessing import Process
 from pathlib import Path
 
 from support.buggy_engine import Bug, BuggyEngine
+from support.engine.numpy_engine import Engine, q8_0
+from support.engine.reported_bugs import BUGS
 from support.texts import paragraphs
 
 import qdiff
@@ -23,6 +25,16 @@ from qdiff.runs import Run
 
 QDIFF = [sys.executable, "-c", "import sys, qdiff.cli; sys.exit(qdiff.cli.main())"]
 EPSILON = "--override-kv llama.attention.layer_norm_rms_epsilon=float:1e-6"
+CALLS = [24, 16] + [1] * 24
+# All but the first have no name, so everything is tried: on a gross error, a middling one, one in
+# decoding alone, and one of the noise's size.
+UNDER_NOISE = (
+    "tiled",
+    "Gemma's scale on embeddings",
+    "a KV cache that saturates at 8",
+    "decode drops a product's last block",
+    "a multiplier of 0.9 on residuals",
+)
 
 
 def runs(args):
@@ -41,12 +53,26 @@ def runs(args):
     engine = BuggyEngine(args.model)
     yield "transformers", Run(tokens, engine.logits(tokens))
     yield "transformers, heads tiled", Run(tokens, engine.logits(tokens, Bug(tiled_heads=True)))
-    yield "transformers, an unknown bug", Run(tokens, engine.logits(tokens, Bug(gelu=True)))
+    yield "transformers, GELU", Run(tokens, engine.logits(tokens, Bug(gelu=True)))
+    engine = Engine(args.model)
+    for bug in (bug for bug in BUGS if bug.words in UNDER_NOISE):
+        logits = engine.logits(tokens, CALLS, bug.change, operand=q8_0)
+        yield f"8 bits, {bug.words}", Run(tokens, logits, batch_sizes=CALLS, followed=True)
 
 
 def record(args, folder):
     for index, (name, run) in enumerate(runs(args)):
-        run.save(folder / f"{index} {name}.safetensors")
+        run.save(folder / f"{index:02} {name}.safetensors")
+
+
+def measure(path, model):
+    start = time.perf_counter()
+    command = [*QDIFF, "diagnose", str(path), "-m", model]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        verdict = process.stdout.read().strip().splitlines()[0]
+        peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
+    seconds = time.perf_counter() - start
+    print(f"{path.stem[3:]}: {seconds:.1f} s, {peak:.1f} GB; {verdict}", flush=True)
 
 
 def main(args, folder):
@@ -56,13 +82,7 @@ def main(args, folder):
     recorder.join()
     assert not recorder.exitcode
     for path in sorted(folder.iterdir()):
-        start = time.perf_counter()
-        command = [*QDIFF, "diagnose", str(path), "-m", args.model]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            verdict = process.stdout.read().strip().splitlines()[0]
-            peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
-        seconds = time.perf_counter() - start
-        print(f"{path.stem[2:]}: {seconds:.1f} s, {peak:.1f} GB; {verdict}", flush=True)
+        measure(path, args.model)
 
 
 if __name__ == "__main__":
