@@ -20,7 +20,7 @@ struct Shared {
 
 template <class F>
 DEVICE float add_block(float sum, const Block& weights, const Octet& x, u32 b) {
-  const float4 scales = x.scales[b];
+  const Scales scales = x.scales[b];
   int high[2] = {0, 0}, low[2] = {0, 0};
   UNROLL (t, 4) {
     const uint4 codes = x.codes[b][t];
@@ -31,8 +31,8 @@ DEVICE float add_block(float sum, const Block& weights, const Octet& x, u32 b) {
     low[last] = __dp4a(back, int(codes.w), low[last]);
   }
   UNROLL (group, F::GROUPS) {
-    sum += float(256 * high[group] + low[group]) * (weights.scale[group] * scales.x);
-    if (F::MINIMUMS) sum -= weights.minimum[group] * Octet::total<F>(scales, group);
+    sum += float(256 * high[group] + low[group]) * (weights.scale[group] * scales.scale);
+    if (F::MINIMUMS) sum -= weights.minimum[group] * scales.total<F>(group);
   }
   return sum;
 }
@@ -70,15 +70,16 @@ DEVICE void multiply(Matrix matrix, Matrix up, const float* x, Norm norm, const 
   const u64 at = u64(token) * matrix.rows + row;
   const bool writes = warp() == 0 && row < matrix.rows;
   const float other = !GATED && residual && writes ? residual[at] : 0.0f;
-  round_row<COLUMNS, NORMED, THREADS>(x + u64(routes.input_row(token)) * COLUMNS, norm, failed,
-                                      [&](u32 block, u32 t, uint4 codes, float4 scales) {
-                                        Octet& octet = shared.activations[block / 8];
-                                        octet.codes[block % 8][t] = codes;
-                                        // Totals that the format does not read need not be summed.
-                                        if (!F::MINIMUMS) scales.y = 0;
-                                        if (!F::MINIMUMS || F::GROUPS == 1) scales.z = scales.w = 0;
-                                        if (t == 0) octet.scales[block % 8] = scales;
-                                      });
+  const auto store = [&](u32 block, u32 t, uint4 codes, Scales scales) {
+    Octet& octet = shared.activations[block / 8];
+    octet.codes[block % 8][t] = codes;
+    // Totals that the format does not read need not be summed.
+    if (!F::MINIMUMS) scales.sum = 0;
+    if (!F::MINIMUMS || F::GROUPS == 1) scales.front_sum = scales.back_sum = 0;
+    if (t == 0) octet.scales[block % 8] = scales;
+  };
+  const float* input = x + u64(routes.input_row(token)) * COLUMNS;
+  round_row<COLUMNS, NORMED, THREADS>(input, norm, failed, store);
   __syncthreads();
 
 #pragma unroll 1

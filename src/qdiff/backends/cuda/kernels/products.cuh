@@ -43,18 +43,24 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
-// Eight rounded blocks of activations: one token's chunk, or one block of eight tokens.
-struct Octet {
-  // For t from 0 to 3: the high bytes of codes 4t.. and 16 + 4t.., then their low bytes.
-  uint4 codes[8][4];
-  // The scale, then the scale times the sum of all codes, of the first 16 and of the last 16.
-  float4 scales[8];
+// Of a rounded block. A sum is that of the codes, times the scale. The weights' scale comes first
+// and this one second, so that they meet from different banks of registers; see tensor_cores.cuh.
+struct alignas(16) Scales {
+  float sum, scale, front_sum, back_sum;
 
   // The weights' minimum is multiplied by this.
   template <class F>
-  static DEVICE float total(const float4& scales, int group) {
-    return F::GROUPS == 1 ? scales.y : group ? scales.w : scales.z;
+  DEVICE float total(int group) const {
+    return F::GROUPS == 1 ? sum : group ? back_sum : front_sum;
   }
+};
+
+// Eight rounded blocks of activations: one token's chunk, or one block of eight tokens.
+struct Octet {
+  // For t from 0 to 3: the high bytes of codes 4t.. and 16 + 4t.., then their low bytes. Of eight
+  // tokens, each two have both their high bytes in the even entry, and their low ones in the odd.
+  uint4 codes[8][4];
+  Scales scales[8];
 };
 
 // A thread block rounds one token's row, after the norm if NORMED. Blocks that pad the last chunk
@@ -102,7 +108,7 @@ DEVICE void round_row(const float* x, Norm norm, int* failed, Store store) {
       const int front = sum_over<4>(sums[0]), back = sum_over<4>(sums[1]);
       const float scale = rounding.scale;
       store(block, t, uint4{a.high, b.high, a.low, b.low},
-            float4{scale, float(front + back) * scale, float(front) * scale, float(back) * scale});
+            Scales{float(front + back) * scale, scale, float(front) * scale, float(back) * scale});
     }
   }
 }

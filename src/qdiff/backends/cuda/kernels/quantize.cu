@@ -8,10 +8,12 @@ quantize(Octet* out, u32 stride, const float* x, Norm norm, Routes routes, Sorte
   release_next_kernel();
   await_previous_kernel();
   const u32 token = ROUTED ? sorted.places[blockIdx.x] : blockIdx.x;
-  round_row<COLUMNS, NORMED, 256>(x + u64(routes.input_row(blockIdx.x)) * COLUMNS, norm, failed,
-                                  [&](u32 block, u32 t, uint4 codes, float4 scales) {
-                                    Octet& octet = out[u64(block) * stride + token / 8];
-                                    octet.codes[token % 8][t] = codes;
-                                    if (t == 0) octet.scales[token % 8] = scales;
-                                  });
+  const auto store = [&](u32 block, u32 t, uint4 codes, Scales scales) {
+    Octet& octet = out[u64(block) * stride + token / 8];
+    ((uint2*)&octet.codes[token & 6][t])[token % 2] = {codes.x, codes.y};
+    ((uint2*)&octet.codes[token & 6 | 1][t])[token % 2] = {codes.z, codes.w};
+    if (t == 0) octet.scales[token % 8] = scales;
+  };
+  const float* row = x + u64(routes.input_row(blockIdx.x)) * COLUMNS;
+  round_row<COLUMNS, NORMED, 256>(row, norm, failed, store);
 }

@@ -18,7 +18,7 @@ struct Rows {
 // A lane's share of an octet.
 struct Activations {
   uint4 codes;
-  float4 scales[2];
+  Scales scales[2];
 
   Activations() = default;
   DEVICE Activations(const Octet& x)
@@ -26,24 +26,27 @@ struct Activations {
         scales{x.scales[lane() % 4 * 2], x.scales[lane() % 4 * 2 + 1]} {}
 };
 
+// Even and odd registers are two banks, and an operation that reads one bank twice takes twice as
+// long. So a token's high and low bytes are neighbouring columns of one product, whose sums come
+// out in neighbouring registers.
 template <class F>
 DEVICE void add_products(float (&sums)[4], const Rows& rows, const Activations& x) {
-  UNROLL (group, F::GROUPS) {
-    const auto add = [&](int(&dots)[4], u32 front, u32 back) {
+  UNROLL (group, F::GROUPS)
+    UNROLL (token, 2) {
+      const u32 front = token ? x.codes.z : x.codes.x, back = token ? x.codes.w : x.codes.y;
+      int dots[4] = {};
       if (F::GROUPS == 1)
         mma32(dots, rows.codes, front, back);
       else if (group == 0)
         mma16(dots, rows.codes.x, rows.codes.y, front);
       else
         mma16(dots, rows.codes.z, rows.codes.w, back);
-    };
-    int high[4] = {}, low[4] = {};
-    add(high, x.codes.x, x.codes.y);
-    add(low, x.codes.z, x.codes.w);
-    UNROLL (i, 4) {
-      const float4 of_row = rows.scales[i / 2], of_token = x.scales[i % 2];
-      sums[i] += float(256 * high[i] + low[i]) * ((group ? of_row.z : of_row.x) * of_token.x);
-      if (F::MINIMUMS) sums[i] -= (group ? of_row.w : of_row.y) * Octet::total<F>(of_token, group);
+      UNROLL (row, 2) {
+        const float4 of_row = rows.scales[row];
+        const float scale = (group ? of_row.z : of_row.x) * x.scales[token].scale;
+        float& sum = sums[2 * row + token];
+        sum += float(256 * dots[2 * row] + dots[2 * row + 1]) * scale;
+        if (F::MINIMUMS) sum -= (group ? of_row.w : of_row.y) * x.scales[token].total<F>(group);
+      }
     }
-  }
 }
