@@ -11,7 +11,7 @@ from qdiff import graph as ops
 from qdiff.backends.cases import cases_of, graph_of
 from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
-from qdiff.backends.webgpu.plan import HARDWARE
+from qdiff.backends.webgpu.tuning import HARDWARE
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph.builder import Builder

@@ -17,7 +17,7 @@ from qdiff.backends.interface import Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.backends.probe import require_exact
 from qdiff.backends.webgpu import WebGpuBackend, device, list_devices
-from qdiff.backends.webgpu.plan import HARDWARE
+from qdiff.backends.webgpu.tuning import HARDWARE
 from qdiff.errors import QdiffError
 from qdiff.graph.builder import Builder
 from qdiff.making.seeded import SHAPES, seeded_tensor
@@ -110,17 +110,44 @@ def test_the_probe_refuses_kernels_that_fuse(backend):
         require_exact(backend)
 
 
-def test_a_real_gpus_tiles_give_the_same_bits(backend, rng):
+@pytest.mark.parametrize(
+    ("formats", "columns", "biased"),
+    [
+        (("Q8_0", "Q8_0", "Q4_1"), 4640, False),  # More chunks than slices, then part of one.
+        (("Q4_K", "Q6_K"), 512, True),
+        (("F16",), 96, False),
+    ],
+)
+def test_a_real_gpus_products_give_the_same_bits(backend, rng, formats, columns, biased):
     backend.tuning = HARDWARE
     build = Builder(Setup.parse("exact"))
-    x = build.input("x", 4640)  # More chunks than slices, and then part of one.
-    q, k = (build.matmul(n, x, seeded_tensor(n, "Q8_0", (64, 4640)), None, 1) for n in "qk")
-    graph = build.graph(build.node("y", ops.Attention(0, 2, 2, 32, 0.2), q, k, q))
-    inputs = rng.standard_normal((73, 4640), np.float32)
+    x, products = build.input("x", columns), []
+    for index, name in enumerate(formats):
+        rows = 40 + 64 * index
+        bias = seeded_tensor("bias", "F32", (1, rows)) if biased and index else None
+        weights = seeded_tensor(f"w{index}", name, (rows, columns))
+        products.append(build.matmul(f"y{index}", x, weights, bias, 1))
+    graph = build.graph(*products)
+    program, oracle = backend.compile(graph), NumpyBackend().compile(graph)
+    assert [launch.kernel for launch in program._launches].count("matmul") == 1
+    for least in HARDWARE.exact.by_tokens:
+        tokens = least + 17 * (least > 1)
+        step = {"x": rng.standard_normal((tokens, columns), np.float32)}
+        found, wanted = (p.run(step, [Segment(None, 0, tokens, tokens)]) for p in (program, oracle))
+        for name, values in wanted.items():
+            assert_same_bits(found[name], values)
+
+
+def test_a_real_gpus_attention_gives_the_same_bits(backend, rng):
+    backend.tuning = HARDWARE
+    build = Builder(Setup.parse("exact"))
+    x = build.input("x", 64)
+    graph = build.graph(build.node("y", ops.Attention(0, 2, 2, 32, 0.2), x, x, x))
+    inputs = rng.standard_normal((73, 64), np.float32)
 
     def outputs(backend):
         cache, program = new_cache(backend, graph, 73), backend.compile(graph)
-        runs = (0, 65), (65, 7), (72, 1)  # One for each tile.
+        runs = (0, 65), (65, 7), (72, 1)
         steps = ((inputs[at : at + n], Segment(cache, at, n, n)) for at, n in runs)
         return np.vstack([program.run({"x": x}, [segment])["y"] for x, segment in steps])
 

@@ -9,8 +9,9 @@ from qdiff.backends.webgpu.blocks import WebGpuBlocks
 from qdiff.backends.webgpu.device import LIMITS, Adapter, Buffer, adapters, open_device
 from qdiff.backends.webgpu.layout import Matrix, pitch, upload
 from qdiff.backends.webgpu.lowering import can_run
-from qdiff.backends.webgpu.plan import HARDWARE, SOFTWARE, Planner
+from qdiff.backends.webgpu.plan import Planner
 from qdiff.backends.webgpu.program import WebGpuProgram, Workspace
+from qdiff.backends.webgpu.tuning import HARDWARE, SOFTWARE
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node

@@ -31,14 +31,16 @@ LIMITS = (
     "max-compute-workgroups-per-dimension",
 )
 # What every WebGPU device has. Asking for no more holds the kernels to it, on any device.
+STORAGE_BUFFERS = 8
 PORTABLE_LIMITS = {
-    "max-storage-buffers-per-shader-stage": 8,
+    "max-storage-buffers-per-shader-stage": STORAGE_BUFFERS,
     "max-compute-invocations-per-workgroup": 256,
     "max-compute-workgroup-storage-size": 16384,
 }
 # These belong to a pool, so they are bound apart from what belongs to the model.
 CACHE_BINDINGS = ("cache", "cache_vectors")
 _BINDING = re.compile(r"^var<(uniform|storage, read|storage, read_write)> (\w+):", re.MULTILINE)
+_DECLARED = re.compile(r"^(?:fn|struct|const|alias|var<storage[^>]*>) (\w+)", re.MULTILINE)
 _BINDING_TYPES = {
     "uniform": "uniform",
     "storage, read": "read-only-storage",
@@ -118,7 +120,7 @@ class Device:
                 raise problem from error
             raise
 
-    def kernel(self, name: str, **options: object) -> Kernel:
+    def kernel(self, name: str, /, **options: object) -> Kernel:
         """The template `name`, rendered with `options` and compiled."""
         key = name, *sorted(options.items())
         if key not in self._kernels:
@@ -243,6 +245,7 @@ def _templates() -> Any:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
+    templates.filters["numbered"] = _numbered
     for name in ("LIMIT", "FLOOR", "SCALE_FLOOR", "LOG2_E", "EXP2"):
         templates.globals[name] = getattr(exact, name).tolist()
     templates.globals.update(
@@ -253,6 +256,11 @@ def _templates() -> Any:
         IQ4_WORDS=IQ4_LEVELS.view(np.uint32).tolist(),
     )
     return templates
+
+
+def _numbered(source: str, number: int) -> str:
+    """WGSL has no generics, so a kernel repeats a file, and numbers what each copy declares."""
+    return re.sub(rf"(?<![.\w])({'|'.join(_DECLARED.findall(source))})\b", rf"\1_{number}", source)
 
 
 def _cause(error: Exception) -> str:

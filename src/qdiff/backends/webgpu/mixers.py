@@ -22,7 +22,7 @@ def attention(planner: Planner, node: Node, op: ops.Attention) -> Iterator[Launc
     if isinstance(q.op, ops.Rope) and q.name in planner.absorbed:
         sources |= {"q": q.inputs[0], "k": k.inputs[0], "angles": q.inputs[1]}
         storing |= rotation_options(q.op, "q", "k")
-    attending = fixed | {"unrolled": planner.tuning.unrolled, "has_sinks": bool(op.sinks)}
+    attending = fixed | {"unrolled": planner.tuning.is_hardware, "has_sinks": bool(op.sinks)}
     attending["cap"] = formula_source(op.capping) if op.cap else None
     if op.sinks:
         sink_states(op.sinks.floats())  # It refuses sinks that are not finite.

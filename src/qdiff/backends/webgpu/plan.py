@@ -1,7 +1,7 @@
 """What a graph's launches share: their values, their tuning and their fusions.
 
-There are three fusions, and none changes a bit: an operation on rows also quantizes its result,
-a product adds the residual, and attention rotates its own queries and keys.
+No fusion changes a bit: an operation on rows also quantizes its result, a product adds the
+residual, products of one input share a launch, and attention rotates its own queries and keys.
 """
 
 from collections import Counter
@@ -15,6 +15,7 @@ from qdiff.backends.webgpu.device import Buffer
 from qdiff.backends.webgpu.layout import Matrix, ceil_div, pitch
 from qdiff.backends.webgpu.rows import ROW_KERNELS, RowKernel
 from qdiff.backends.webgpu.step import Rows, Step
+from qdiff.backends.webgpu.tuning import Tuning
 from qdiff.files.tensor import Tensor
 from qdiff.graph import Graph, Node, Op
 from qdiff.graph.operation import KeysAndValues, Recurrent
@@ -22,38 +23,6 @@ from qdiff.graph.weights import Weights
 from qdiff.numerics.exact import BLOCK
 
 BLOCK_BYTES = 80  # A quantized block of activations; see rows.wgsl.
-SOME_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A workgroup of a product: `lanes` x `slices` threads, each with `rows` x `tokens` sums."""
-
-    lanes: int
-    slices: int
-    rows: int
-    tokens: int
-    unrolled: bool = False  # Over a chunk's blocks.
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """How the kernels share out their work. No choice here changes a bit under `exact`."""
-
-    one: Tile  # For products of a token or two, and for slots of experts that go alone.
-    some: Tile  # For products that would give `many` too few workgroups.
-    many: Tile
-    unrolled: bool  # Attention's loops.
-
-    def tile(self, tokens: int) -> Tile:
-        if 2 * tokens <= self.some.tokens:
-            return self.one
-        return self.some if tokens <= SOME_TOKENS else self.many
-
-
-HARDWARE = Tuning(Tile(8, 16, 1, 1, True), Tile(16, 16, 1, 4, True), Tile(64, 1, 4, 4), True)
-# A software adapter pays for every load and every idle thread, and compiles slowly.
-SOFTWARE = Tuning(Tile(16, 2, 2, 1), Tile(16, 1, 4, 2), Tile(16, 1, 4, 2), False)
 
 
 @dataclass(frozen=True)
@@ -91,6 +60,7 @@ class Planner:
         graph = _with_rounding_nodes(graph)
         self.graph, self.tuning, self.matrices, self.vectors = graph, tuning, matrices, vectors
         self.exact = graph.arithmetic == "exact"
+        self.tiles = tuning.exact if self.exact else tuning.floats
         self.readers = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
         self.order = {node.name: index for index, node in enumerate(graph.nodes)}
         self.absorbed: set[str] = set()  # Nodes that another node's launch computes.

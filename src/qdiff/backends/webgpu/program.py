@@ -44,7 +44,6 @@ class WebGpuProgram:
         used = [[x for x in a.buffers.values() if isinstance(x, Value)] for a in self._launches]
         kept = [*self._inputs, *self._outputs]
         self._homes = share_buffers(used, lambda x: (x.rows, x.row_bytes), kept)
-        self._token_tile = max(planner.tuning.some.tokens, planner.tuning.many.tokens)
         self._most = {rows: self._most_rows(rows) for rows in ("tokens", "wanted", "parts")}
 
         self._room: dict[Rows, int] = {"tokens": 0, "wanted": 0, "parts": 0}
@@ -75,11 +74,11 @@ class WebGpuProgram:
         nodes = self._graph.nodes
         slots = [1, *(x.width // x.op.rows for x in nodes if isinstance(x.op, ExpertMatMul))]
         most = min(self._device.buffer_limit // max(sizes), self._device.grid_limit // max(slots))
-        if most < self._token_tile:
+        if most < 1:
             raise QdiffError(
                 f"this model's rows are too wide for {self._device.description}. Run on the CPU."
             )
-        return most - most % self._token_tile
+        return most
 
     def _steps(self, segments: Sequence[Segment]) -> Iterator[Step]:
         """One step, unless the device's limits ask for more."""
@@ -122,7 +121,7 @@ class WebGpuProgram:
             return
         room = {
             rows: min(
-                max(old, self._token_tile, 1 << max(0, step.count(rows) - 1).bit_length()),
+                max(old, 1 << max(0, step.count(rows) - 1).bit_length()),
                 self._most[rows],
             )
             for rows, old in self._room.items()

@@ -1,26 +1,22 @@
 // Reads 32 packed weights. layout.py cuts each block of the file into a body of whole vectors and
 // a head of the few bytes left, and interleaves the rows of a tile so that loads coalesce.
 
-var<storage, read> bodies: array<vec4u>;
-var<storage, read> heads: array<u32>;  // The same buffer.
+var<storage, read> packed: array<vec4u>;
 
 const ROW_TILE = {{ ROW_TILE }}u;
 
-struct Row { body: u32, head: u32 }
+struct Row { first_body: u32, first_head: u32, head_word: u32 }
 
 fn find_row(row: u32) -> Row {
-    let tile = {{ grid_bytes // 16 }}u + row / ROW_TILE * shape.tile_vectors;
-    return Row(tile + row % ROW_TILE, 4u * (tile + shape.body_vectors) + row % ROW_TILE);
+    let tile = {{ grid_bytes // 16 }}u + row / ROW_TILE * shape.tile_vectors_{{ n }};
+    return Row(tile + row % ROW_TILE, tile + shape.body_vectors_{{ n }} + row % ROW_TILE / 4u, row % 4u);
 }
-fn body(row: Row, i: u32) -> vec4u { return bodies[row.body + i * ROW_TILE]; }
+fn body(row: Row, i: u32) -> vec4u { return packed[row.first_body + i * ROW_TILE]; }
 fn head(row: Row, i: u32) -> u32 {  // The i-th 16 bits.
-    return (heads[row.head + i / 2u * ROW_TILE] >> (i % 2u * 16u)) & 0xffffu;
+    return (packed[row.first_head + i / 2u * (ROW_TILE / 4u)][row.head_word] >> (i % 2u * 16u)) & 0xffffu;
 }
 
 {% if format not in ("F32", "F16", "BF16") %}
-// Signed bytes, four to a word, and for each half its scale and its minimum.
-struct Block { first: vec4u, second: vec4u, scales: vec2f, minimums: vec2f }
-
 fn field(bytes: vec4u, shift: u32, mask: u32) -> vec4u {
     return (bytes >> vec4(shift)) & vec4(mask * 0x01010101u);
 }

@@ -2,7 +2,7 @@
 // buffer, with a word for each entry: see files/grids.py.
 
 fn entries(indices: vec4u) -> vec4u {
-    return vec4(heads[indices.x], heads[indices.y], heads[indices.z], heads[indices.w]);
+    return vec4({% for i in "xyzw" %}packed[indices.{{ i }} / 4u][indices.{{ i }} % 4u], {% endfor %});
 }
 // The four fields of a word that start `stride` bits apart.
 fn quarters(word: u32, stride: u32, mask: u32) -> vec4u {
@@ -29,7 +29,7 @@ fn odd_scales(d: u32, unit: f32, steps: vec2u) -> vec2f {
 
 fn unpack(row: Row, chunk: u32, j: u32, part: u32) -> Block {
     var b: Block;
-    let at = {{ body_bytes // 16 }}u * chunk;
+    let at = {{ matrix.body_bytes // 16 }}u * chunk;
     let top = {{ head_bytes // 2 }}u * chunk;
     {% if format.startswith("IQ3") %}
     let two = body(row, at + j / 2u);

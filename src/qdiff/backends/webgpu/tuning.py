@@ -1,0 +1,65 @@
+"""How the kernels share out their work. No choice here changes a bit under `exact`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A workgroup of a product: `lanes` x `slices` threads, for `lanes * rows` rows by `tokens`."""
+
+    kernel: Literal["direct", "sliced", "staged"]  # See kernels/matmul_*.wgsl.
+    lanes: int
+    slices: int
+    rows: int
+    tokens: int
+    blocks: int = 1  # Of 32 columns, that it takes at a time.
+
+    def for_chunks(self, chunks: int) -> "Tile":
+        """Without the slices that short rows would leave idle."""
+        if self.kernel != "sliced":
+            return self
+        return replace(self, slices=min(self.slices, max(4, 1 << (chunks - 1).bit_length())))
+
+
+@dataclass(frozen=True)
+class Tiles:
+    by_tokens: Mapping[int, Tile]  # Each for steps of at least so many, from 1 up.
+    sorted: Tile  # For the slots of one expert.
+
+    def of(self, tokens: int) -> Tile:
+        return self.by_tokens[max(least for least in self.by_tokens if least <= tokens)]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    exact: Tiles
+    floats: Tiles
+    is_hardware: bool  # Then attention's loops are unrolled, and products share launches.
+
+
+HARDWARE = Tuning(
+    Tiles(
+        {
+            1: Tile("sliced", 16, 16, 1, 1),
+            2: Tile("sliced", 16, 8, 1, 16),
+            49: Tile("staged", 16, 8, 4, 64, 1),
+        },
+        Tile("staged", 32, 4, 4, 16, 1),
+    ),
+    Tiles(
+        {
+            1: Tile("direct", 16, 16, 1, 1, 8),
+            3: Tile("direct", 16, 16, 1, 4, 8),
+            65: Tile("direct", 64, 1, 4, 4),
+        },
+        Tile("direct", 64, 1, 4, 4),
+    ),
+    is_hardware=True,
+)
+# A software adapter pays for every load and every idle thread, and compiles slowly.
+_PLAIN = Tiles(
+    {1: Tile("direct", 16, 2, 2, 1), 2: Tile("direct", 16, 1, 4, 2)}, Tile("direct", 16, 1, 4, 2)
+)
+SOFTWARE = Tuning(_PLAIN, _PLAIN, is_hardware=False)
