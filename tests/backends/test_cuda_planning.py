@@ -65,8 +65,8 @@ class DryDevice:
     def activate(self, *arguments):
         pass
 
-    def launch_aside(self, launch):
-        self.launches.append(launch)
+    def mark(self):
+        return self.synchronize
 
     upload = download = clear = activate
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,6 +24,14 @@ class Drawn:
     tokens: Sequence[int]
     hashes: Sequence[bytes] | None
     logits: Callable[[int], Floats]  # On a GPU it fetches the row, which lasts until the next step.
+
+
+class Flight(Protocol):
+    """A step that a GPU runs while the host goes on. Each method waits for what it gives."""
+
+    def tokens(self) -> Sequence[int]: ...
+
+    def hashes(self) -> Sequence[bytes] | None: ...
 
 
 def draw_on_host(logits: Floats, draws: Sequence[Draw], hashed: bool, machine: Any = None) -> Drawn:

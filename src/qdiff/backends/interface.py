@@ -78,6 +78,7 @@ class Program(Protocol):
 
         Inputs are contiguous and of the graph's float type, and under `exact` already flushed.
         A GPU's program may also have `draw`, which chooses tokens there: see `Runner.draw`.
+        With `start` it can do so while the host goes on: see `Runner.start`.
         """
 
 

@@ -76,10 +76,8 @@ class KvCache:
             self.cut(sequence, 0)
         if sequence.shares and reusable >= (len(sequence.tokens) // PAGE + 1) * PAGE:
             self._adopt(sequence, tokens, reusable)
-        if (missing := pages_for(len(tokens)) - len(cache.pages)) > 0:
-            if (pages := self.pages.take(missing)) is None:
-                return None
-            cache.pages += pages
+        if not self.extend(sequence, len(tokens)):
+            return None
         start = min(len(sequence.tokens), reusable)
         if not self.is_recurrent:
             return start
@@ -96,11 +94,21 @@ class KvCache:
         sequence.state_at = None  # Until `commit`, since the step may fail.
         return start
 
-    def commit(self, sequence: Sequence, tokens: list[int], end: int) -> None:
-        """Note that a step has computed `tokens` up to `end`."""
+    def extend(self, sequence: Sequence, length: int) -> bool:
+        """Give it pages for `length` tokens, if there are any."""
+        if (missing := pages_for(length) - len(sequence.cache.pages)) > 0:
+            if (pages := self.pages.take(missing)) is None:
+                return False
+            sequence.cache.pages += pages
+        return True
+
+    def commit(
+        self, sequence: Sequence, tokens: list[int], end: int, goes_on: bool = False
+    ) -> None:
+        """Note that a step has computed `tokens` up to `end`, and whether the next one began."""
         known, pages = len(sequence.tokens), sequence.cache.pages
         sequence.tokens += tokens[known:end]
-        sequence.state_at = end
+        sequence.state_at = None if goes_on else end
         if sequence.shares or self.is_recurrent:
             _extend_keys(sequence, tokens, end)
         if sequence.shares:

@@ -1,15 +1,16 @@
 """Runs the forward pass on a back end: picks the graph, makes its inputs, cuts calls into steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from qdiff.arrays import Floats
 from qdiff.backends import probe_operations
-from qdiff.backends.drawing import Drawn, draw_on_host
+from qdiff.backends.drawing import Drawn, Flight, draw_on_host
 from qdiff.backends.interface import (
     Backend,
     Cache,
@@ -98,7 +99,13 @@ class Runner:
 
     def inputs(self, feeds: Sequence[Feed], packed: bool = False) -> dict[str, Any]:
         """The graph's inputs for one step. They are made here so that no back end has to."""
-        ids = [token for feed in feeds for token in feed.ids]
+        inputs = self._embeddings([token for feed in feeds for token in feed.ids], packed)
+        for rotation, name in self._angles.items():
+            angles = [rotation.angles(feed.start, len(feed.ids)) for feed in feeds]
+            inputs[name] = self._flush(np.concatenate(angles, dtype=self.dtype))
+        return inputs
+
+    def _embeddings(self, ids: list[int], packed: bool) -> dict[str, Any]:
         self._looked_up += len(ids)
         inputs: dict[str, Any] = {}
         for name, (tensor, scale) in self._tables.items():
@@ -115,9 +122,6 @@ class Runner:
                 inputs[name] = embedded if scale == 1 else self._flush(embedded * scale)
         if self._looked_up >= RESIDENT_EMBEDDINGS:
             self._looked_up = 0
-        for rotation, name in self._angles.items():
-            angles = [rotation.angles(feed.start, len(feed.ids)) for feed in feeds]
-            inputs[name] = self._flush(np.concatenate(angles, dtype=self.dtype))
         return inputs
 
     def _flush(self, x: Floats) -> Floats:
@@ -164,6 +168,32 @@ class Runner:
             else:
                 logits = program.run(inputs, segments)["logits"]
                 yield draw_on_host(logits, own, hashed, getattr(backend, "machine", None))
+
+    @cached_property
+    def can_start(self) -> bool:
+        return self.setup.is_exact and hasattr(self.program(self.graph()), "start")
+
+    def start(
+        self,
+        feeds: Sequence[Feed],
+        draws: Sequence[Draw],
+        hashed: bool,
+        ids: Callable[[], list[int] | None] | None = None,
+    ) -> Flight | None:
+        """As `draw`, for feeds that fit one step, but without waiting for it.
+
+        `ids` is called when all else is ready. It gives the feeds' true ids, or None for no step.
+        """
+        packed = self.backend.unpacks_inputs
+        segments = [Segment(f.cache, f.start, len(f.ids), f.wanted) for f in feeds]
+        program: Any = self.program(self.graph())
+
+        def late() -> dict[str, Any] | None:
+            if ids is None:
+                return {}
+            return self._embeddings(found, packed) if (found := ids()) else None
+
+        return program.start(self.inputs(feeds, packed), segments, draws, hashed, late)
 
     @property
     def _most_rows(self) -> int:

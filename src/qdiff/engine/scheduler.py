@@ -10,19 +10,19 @@ from itertools import islice
 
 from qdiff.arrays import Floats
 from qdiff.backends.drawing import NO_TOKEN
+from qdiff.engine import steps
 from qdiff.engine.cache import KvCache
 from qdiff.engine.lock import FairLock
 from qdiff.engine.requests import Choice, Job, Request
 from qdiff.engine.runner import Feed, Runner
 from qdiff.engine.speculation import MOST_SEQUENCES, Speculator
+from qdiff.engine.steps import Row, Underway
 from qdiff.errors import QdiffError
 from qdiff.graph import PAGE
 from qdiff.host import default_floats
 from qdiff.numerics.exact import NOT_FINITE
-from qdiff.numerics.sampling import Draw
 
 UNBOUNDED = 1 << 62
-Row = tuple[int, Floats | None, bytes | None]  # A drawn token, its logits and their hash.
 
 
 class Scheduler:
@@ -41,6 +41,7 @@ class Scheduler:
         self.requests: list[Request] = []
         self.steps = self.preemptions = 0
         self._arrivals: deque[list[Request]] = deque()
+        self._underway: Underway | None = None  # A step that started before the last one ended.
 
     def submit(
         self, jobs: Iterable[Job], ahead: int = 1, notify: Callable[[], None] | None = None
@@ -79,10 +80,19 @@ class Scheduler:
     def make_room(self) -> bool:
         """For a session that holds the lock: preempt the newest request, if there is one."""
         self._update()
+        self._underway = None
         return self._preempt(self.requests)
 
     def _step(self) -> bool:
         self._update()
+        underway, self._underway = self._underway, None
+        if underway and not all(request.done for request in underway.feeds):
+            self.steps += 1
+            with default_floats():
+                self._run(underway.feeds, underway)
+            if self.speculator and (count := len(underway.feeds)) <= MOST_SEQUENCES:
+                self.speculator.costs.note(count, time.perf_counter() - underway.began)
+            return True
         ready = [request for request in self.requests if not request.is_paused]
         if not ready:
             return False
@@ -180,9 +190,15 @@ class Scheduler:
             len(feeds), rows, tokens, guessed - began, time.perf_counter() - guessed
         )
 
-    def _run(self, feeds: dict[Request, Feed]) -> None:
+    def _run(self, feeds: dict[Request, Feed], underway: Underway | None = None) -> None:
+        following = None
         try:
-            rows = iter(self._draw(feeds))
+            if underway := underway or steps.start(self.runner, feeds):
+                if next_feeds := self._next_feeds(feeds):
+                    following = underway.followed_by(self.runner, next_feeds)
+                rows = iter(underway.rows())
+            else:
+                rows = iter(steps.run(self.runner, feeds))
         except BaseException as error:
             for request, feed in feeds.items():
                 if feed.wanted > 1:
@@ -193,22 +209,51 @@ class Scheduler:
             # A step fails as a whole. Run alone, and with no guesses, each request shows whether
             # it was the cause.
             for request, feed in feeds.items():
+                if request.done:
+                    continue
                 if len(feeds) == 1 and feed.wanted < 2:
                     self._end(request, error)
                 elif again := self._feed(request, len(feed.ids), feeds):
                     self._run({request: again})
             return
+        ahead = following.feeds if following else {}
         for request, feed in feeds.items():
+            if request.done:  # It ended while this step was under way.
+                next(rows)
+                continue
             if feed.wanted > 1:
                 self._check(request, feed, list(islice(rows, feed.wanted)))
                 continue
             end = feed.start + len(feed.ids)
-            self.cache.commit(request.sequence, request.tokens, end)
+            self.cache.commit(request.sequence, request.tokens, end, request in ahead)
             request.computed, request.turn = request.computed + len(feed.ids), self.steps
             if end == self._snapshot_at(request):
                 self.cache.snapshot(request.sequence)
             if feed.wanted and self._choose(request, *next(rows)):
                 self._end(request, request.error)
+        self._underway = following
+
+    def _next_feeds(self, feeds: dict[Request, Feed]) -> dict[Request, Feed]:
+        """Those of the step after this one, but for their ids, if it would only decode again."""
+        following: dict[Request, Feed] = {}
+        for request in self.requests:
+            job, length = request.job, len(request.tokens)
+            if request not in feeds:
+                if not request.is_paused and len(following) < self.slots:
+                    return {}
+            elif length + 1 < len(job.prompt) + job.max_tokens:
+                # A session's recurrent state could not come back from beyond its text's end.
+                is_kept = job.sequence and self.cache.is_recurrent
+                if is_kept or len(request.choices) + 1 >= request.ahead:
+                    return {}
+                following[request] = Feed(request.sequence.cache, length, [0], 1)
+        if self._arrivals or not following:
+            return {}
+        speculator = self.speculator if len(following) <= MOST_SEQUENCES else None
+        if speculator and speculator.would_guess(list(following), self.step_tokens):
+            return {}
+        fits = all(self.cache.extend(r.sequence, len(r.tokens) + 1) for r in following)
+        return following if fits else {}
 
     def _check(self, request: Request, feed: Feed, rows: list[Row]) -> None:
         """A guess that is the token chosen has the next row ready. The first wrong one ends it."""
@@ -224,24 +269,6 @@ class Scheduler:
         self.speculator.judge(request, len(rows) - 1, right)
         if is_over:
             self._end(request, request.error)
-
-    def _draw(self, feeds: dict[Request, Feed]) -> list[Row]:
-        jobs, draws = list[Job](), list[Draw]()
-        for request, feed in feeds.items():
-            job = request.job
-            for ahead in range(feed.wanted):
-                jobs.append(job)
-                draws.append(
-                    job.sampling.draw(len(request.tokens) + ahead) if job.sampling else Draw()
-                )
-        hashed, rows = any(job.hashed for job in jobs), list[Row]()
-        for drawn in self.runner.draw(list(feeds.values()), draws, hashed):
-            for index, token in enumerate(drawn.tokens):
-                job = jobs[len(rows)]
-                fetches = job.keeps_logits or not job.sampling or token == NO_TOKEN
-                logits = drawn.logits(index) if fetches else None
-                rows.append((token, logits, drawn.hashes[index] if drawn.hashes else None))
-        return rows
 
     def _choose(
         self, request: Request, token: int, logits: Floats | None, hash: bytes | None

@@ -69,6 +69,10 @@ class Speculator:
             r: self._repeats[r].guesses(r.tokens, chosen.count(r)) for r in dict.fromkeys(chosen)
         }
 
+    def would_guess(self, requests: list[Request], most_rows: int) -> bool:
+        """Whether the next step had better wait for its guesses, going by the tokens so far."""
+        return bool(self.draft or self.guesses(requests, most_rows))
+
     def judge(self, request: Request, guessed: int, right: int) -> None:
         self.guessed, self.accepted = self.guessed + guessed, self.accepted + right
         if self.draft and self._has_drafted:

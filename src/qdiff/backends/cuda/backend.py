@@ -1,6 +1,6 @@
 """Executes graphs on an NVIDIA GPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,11 +13,11 @@ from qdiff.backends.cuda.device import Buffer, Device
 from qdiff.backends.cuda.elementwise import ROW_LAUNCHES
 from qdiff.backends.cuda.fusion import fuse
 from qdiff.backends.cuda.plan import PADDED, Layout, Memory, Plan, Shape
-from qdiff.backends.cuda.sampler import MOST_VOCABULARY, Sampler
+from qdiff.backends.cuda.sampler import MOST_VOCABULARY, CudaFlight, Sampler
 from qdiff.backends.cuda.tables import PageTables
 from qdiff.backends.cuda.tasks import Task
 from qdiff.backends.cuda.weights import WeightStore, aligned, tiled_bytes
-from qdiff.backends.drawing import Drawn, draw_on_host
+from qdiff.backends.drawing import Drawn
 from qdiff.backends.interface import (
     OutOfMemory,
     PackedRows,
@@ -50,6 +50,7 @@ class CudaBackend:
         )
         self._plans: dict[tuple[Graph, Shape], Plan] = {}  # The last used comes last.
         self._samplers: dict[int, Sampler] = {}  # By vocabulary.
+        self.flight: CudaFlight | None = None  # The last step that drew. It may still be running.
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
         """The roundings of presets are left to the CPU."""
@@ -75,7 +76,8 @@ class CudaBackend:
         require_kernels(graph, "CUDA", self.has_kernel)
         self.device.activate()
         self._weights.load(graph)
-        return CudaProgram(self, graph, fuse(graph))
+        draws = "logits" in graph.named and graph.named["logits"].width <= MOST_VOCABULARY
+        return (DrawingProgram if draws else CudaProgram)(self, graph, fuse(graph))
 
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(*(CudaBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))
@@ -98,9 +100,17 @@ class CudaBackend:
         self._plans[graph, shape] = plan
         return plan
 
+    def land(self) -> None:
+        """Before anything else uses the memory in which the last flight leaves its results."""
+        if self.flight:
+            self.flight.land_tokens()
+            self.flight.hashes()
+            self.flight = None
+
     def sampler(self, vocabulary: int, rows: int) -> Sampler:
         sampler = self._samplers.pop(vocabulary, None)
         if sampler is None or sampler.rows < rows:
+            self.land()
             del sampler  # Its memory goes first.
             sampler = Sampler(self.device, vocabulary, 1 << (rows - 1).bit_length())
         return self._samplers.setdefault(vocabulary, sampler)
@@ -122,6 +132,7 @@ class CudaBackend:
     def _make_room(self, layout: Layout) -> None:
         workspace, pinned = self._memory.workspace.size, len(self._memory.pinned)
         if layout.workspace > workspace or layout.pinned > pinned:
+            self.land()
             # Plans hold addresses, so they go with the old memory, and before the new is taken.
             self._plans, self._memory = {}, self._no_memory
             cure = "Ask for fewer taps, or stop other programs that use the GPU"
@@ -142,25 +153,9 @@ class CudaProgram:
         self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
     ) -> dict[str, Floats]:
         used = self._used(inputs)
-        return self._plan(Shape.of(used, segments)).run(used, segments)
-
-    def draw(
-        self,
-        inputs: Mapping[str, Floats | PackedRows],
-        segments: Sequence[Segment],
-        draws: Sequence[Draw],
-        hashed: bool,
-    ) -> Drawn:
-        """As `run`, and then a draw from each row of "logits", which stay on the GPU."""
-        if (vocabulary := self.graph.named["logits"].width) > MOST_VOCABULARY:
-            return draw_on_host(self.run(inputs, segments)["logits"], draws, hashed)
-        used = self._used(inputs)
-        plan = self._plan(Shape.of(used, segments, fetches=False))
-        sampler = self.backend.sampler(vocabulary, len(draws))
-        sampler.stage(draws)
-        plan.execute(used, segments, lambda x: sampler.queue(x.address("logits"), draws, hashed))
-        hashes = sampler.hashes(len(draws)) if hashed else None
-        return Drawn(sampler.tokens(len(draws)), hashes, lambda row: plan.read("logits", 1, row)[0])
+        plan = self._plan(Shape.of(used, segments))
+        self.backend.land()
+        return plan.run(used, segments)
 
     def load_kernels(self) -> None:
         """Compile for every size of step now, side by side. Else each new size waits for that."""
@@ -172,3 +167,47 @@ class CudaProgram:
     def _plan(self, shape: Shape) -> Plan:
         self.backend.device.activate()
         return self.backend.plan(self.graph, self.tasks, shape)
+
+
+class DrawingProgram(CudaProgram):
+    """It can draw from each row of "logits", which then stay on the GPU."""
+
+    def draw(
+        self,
+        inputs: Mapping[str, Floats | PackedRows],
+        segments: Sequence[Segment],
+        draws: Sequence[Draw],
+        hashed: bool,
+    ) -> Drawn:
+        flight = self.start(inputs, segments, draws, hashed, dict)
+        assert flight
+        plan = self._plan(Shape.of(self._used(inputs), segments, fetches=False))
+        return Drawn(flight.tokens(), flight.hashes(), lambda row: plan.read("logits", 1, row)[0])
+
+    def start(
+        self,
+        inputs: Mapping[str, Floats | PackedRows],
+        segments: Sequence[Segment],
+        draws: Sequence[Draw],
+        hashed: bool,
+        late: Callable[[], Mapping[str, Floats | PackedRows] | None],
+    ) -> CudaFlight | None:
+        """The GPU is idle from the last step's tokens to `plan.launch`, so little is done there."""
+        backend, used = self.backend, self._used(inputs)
+        plan = self._plan(Shape.of(used, segments, fetches=False))
+        sampler = backend.sampler(self.graph.named["logits"].width, len(draws))
+        try:
+            sampler.stage(draws)
+            staged = plan.stage(used, segments, aside=True)
+            if (replaced := late()) is None:
+                backend.device.synchronize()
+                return None
+            if backend.flight:
+                backend.flight.land_tokens()
+            plan.launch(staged, replaced)
+            backend.land()
+            backend.flight = sampler.queue(plan.address("logits"), draws, hashed, plan.check)
+        except BaseException:
+            backend.device.synchronize()  # Nothing may still be reading what the next step stages.
+            raise
+        return backend.flight

@@ -1,4 +1,4 @@
-"""One GPU through the driver's API: its memory, its kernels and its streams.
+"""One GPU through the driver's API: its memory, its kernels and its stream.
 
 This uses `cuda.bindings` rather than `cuda.core`, whose interface differs between the releases for
 CUDA 12 and 13 and which has no overlapping launches in all of them.
@@ -82,10 +82,8 @@ class Device:
 
         self._context = _call(cu.cuDevicePrimaryCtxRetain, self._handle)
         self.activate()
-        self._stream, self._aside = self._new_stream(), self._new_stream()
-        self._event = _call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        self._release_with(self, cu.cuEventDestroy, self._event)
-        self._has_aside = False
+        self._stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._release_with(self, cu.cuStreamDestroy, self._stream)
         self._modules: dict[Source, Any] = {}
         self._functions: dict[tuple[Source, str], Any] = {}
         self._shares: dict[tuple[Source, str], int] = {}
@@ -129,9 +127,16 @@ class Device:
 
     def synchronize(self) -> None:
         _call(cu.cuStreamSynchronize, self._stream)
-        if self._has_aside:
-            _call(cu.cuStreamSynchronize, self._aside)
-            self._has_aside = False
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work that is queued by now."""
+        event = _call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        _call(cu.cuEventRecord, event, self._stream)
+
+        def wait() -> None:
+            _call(cu.cuEventSynchronize, event)
+
+        return self._release_with(wait, cu.cuEventDestroy, event)
 
     def load(self, sources: Iterable[Source]) -> None:
         if missing := [source for source in sources if source not in self._modules]:
@@ -145,23 +150,13 @@ class Device:
         It is the percentage of L1 that they all take as shared memory. The rest holds the loads in
         flight. Left to the driver, a small kernel's share starves the products that follow it.
         """
-        self._launch(launches, overlap, self._stream)
-
-    def launch_aside(self, launch: Launch) -> None:
-        """After all that is queued, but beside what is queued next."""
-        _call(cu.cuEventRecord, self._event, self._stream)
-        _call(cu.cuStreamWaitEvent, self._aside, self._event, 0)
-        self._has_aside = True
-        self._launch([launch], 0, self._aside)
-
-    def _launch(self, launches: Sequence[Launch], overlap: int, stream: Any) -> None:
         self.load(launch.source for launch in launches)
         overlap = overlap if self.overlaps else 0
         early = cu.CUlaunchAttribute()
         early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         config = cu.CUlaunchConfig()
-        config.hStream, config.blockDimY, config.blockDimZ = stream, 1, 1
+        config.hStream, config.blockDimY, config.blockDimZ = self._stream, 1, 1
         for index, launch in enumerate(launches):
             config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
             config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared_bytes
@@ -201,11 +196,6 @@ class Device:
             _set(function, "PREFERRED_SHARED_MEMORY_CARVEOUT", overlap or -1)
             self._shares[key] = overlap
         return function
-
-    def _new_stream(self) -> Any:
-        stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._release_with(self, cu.cuStreamDestroy, stream)
-        return stream
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -170,6 +170,7 @@ class Plan:
             if layout.rows[task.writes[0].name]:
                 self.launches += _launches(frame, task)
 
+        self._staged = pinned[: layout.uploaded]
         self._failed = pinned[layout.failed :][:4].view(np.int32)
         self._page_scratch = 0 if shape.runs else attention.page_scratch_bytes(graph)
         self._overlap = next((share for most, share in OVERLAPS if shape.tokens <= most), 0)
@@ -179,50 +180,60 @@ class Plan:
     def run(
         self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
     ) -> dict[str, Floats]:
-        self.execute(inputs, segments)
+        try:
+            self.launch(self.stage(inputs, segments), {})
+        finally:
+            # Even after an interrupt, nothing may still be reading what the next step stages.
+            self._device.synchronize()
+        self.check()
         tokens, wanted = sum(s.tokens for s in segments), sum(s.wanted for s in segments)
         graph = self._graph
         return {x: self.read(x, wanted if x in graph.narrow else tokens) for x in graph.outputs}
 
-    def execute(
+    def stage(
         self,
         inputs: Mapping[str, Floats | PackedRows],
         segments: Sequence[Segment],
-        then: Callable[[Frame], None] = lambda frame: None,
-    ) -> None:
-        """`then` may queue more work, which is waited for too."""
-        self._stage(inputs, segments)
-        try:
-            if self._has_run and not self._replay:
-                self._replay = self._device.record(self._queue)
-            (self._replay or self._queue)()
-            self._has_run = True
-            then(self._frame)
-        finally:
-            # Even after an interrupt, nothing may still be reading what the next step stages.
-            self._device.synchronize()
+        aside: bool = False,
+    ) -> Bytes:
+        """All that the step uploads. If `aside`, it keeps out of the way of one that is running."""
+        layout = self._layout
+        staged = np.empty(layout.uploaded, np.uint8) if aside else self._staged
+        if segments[0].cache is not None:
+            places = staged[layout.places]
+            self._memory.page_tables.write_places(places, segments, self._page_scratch)
+        tables.write_wanted(staged[layout.wanted], segments)
+        if self._frame.run_count:
+            tables.write_runs(staged[layout.runs], segments)
+        self._write_inputs(staged, inputs)
+        return staged
+
+    def launch(self, staged: Bytes, late: Mapping[str, Floats | PackedRows]) -> None:
+        """`late` inputs replace those that were staged."""
+        if staged is not self._staged:
+            self._staged[:] = staged
+        self._write_inputs(self._staged, late)
+        self._failed[0] = 0
+        if self._has_run and not self._replay:
+            self._replay = self._device.record(self._queue)
+        (self._replay or self._queue)()
+        self._has_run = True
+
+    def check(self) -> None:
         if self._failed[0]:
             raise QdiffError(exact.NOT_FINITE)
 
-    def _stage(
-        self, inputs: Mapping[str, Floats | PackedRows], segments: Sequence[Segment]
-    ) -> None:
-        layout, pinned = self._layout, self._memory.pinned
-        self._failed[0] = 0
-        if segments[0].cache is not None:
-            places = pinned[layout.places]
-            self._memory.page_tables.write_places(places, segments, self._page_scratch)
-        tables.write_wanted(pinned[layout.wanted], segments)
-        if self._frame.run_count:
-            tables.write_runs(pinned[layout.runs], segments)
+    def address(self, name: str) -> int:
+        return self._frame.address(name)
+
+    def _write_inputs(self, staged: Bytes, inputs: Mapping[str, Floats | PackedRows]) -> None:
         for name, x in inputs.items():
             values = x.data if isinstance(x, PackedRows) else x.astype(np.float32, copy=False)
-            staged = pinned[layout.given[name]]
-            staged[: values.nbytes], staged[values.nbytes :] = values.reshape(-1).view(np.uint8), 0
+            place = staged[self._layout.given[name]]
+            place[: values.nbytes], place[values.nbytes :] = values.reshape(-1).view(np.uint8), 0
 
     def _queue(self) -> None:
-        staged = self._memory.pinned[: self._layout.uploaded]
-        self._device.upload(self._memory.workspace.address, staged)
+        self._device.upload(self._memory.workspace.address, self._staged)
         self._device.launch(self.launches, self._overlap)
 
     def read(self, name: str, rows: int, first: int = 0) -> Floats:

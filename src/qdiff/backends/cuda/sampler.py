@@ -1,14 +1,16 @@
 """Chooses tokens and hashes logits where they are computed, so that they need not leave the GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from struct import pack
 
 import numpy as np
 
+from qdiff.arrays import Array, Bytes
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Device, Launch
 from qdiff.backends.cuda.weights import covering
 from qdiff.backends.drawing import DRAW, packed
+from qdiff.errors import QdiffError
 from qdiff.numerics.digest import STEP_HASH_BYTES
 from qdiff.numerics.sampling import Draw
 
@@ -29,24 +31,34 @@ class Sampler:
         self._draws = device.allocate(rows * DRAW.size, "sampling", "Run fewer sequences at once")
         device.clear(self._works)
         device.clear(self._trees)
-        pinned = device.allocate_pinned(rows * (DRAW.size + STEP_HASH_BYTES + 4))
-        self._staged, self._hashes, tokens = np.split(
-            pinned, [rows * DRAW.size, rows * (DRAW.size + STEP_HASH_BYTES)]
-        )
+        pinned = device.allocate_pinned(rows * (2 * DRAW.size + STEP_HASH_BYTES + 4))
+        ends = np.cumsum([DRAW.size, DRAW.size, STEP_HASH_BYTES]) * rows
+        *self._staged, self._hashes, tokens = np.split(pinned, ends)
         self._tokens = tokens.view(np.int32)
 
     def stage(self, draws: Sequence[Draw]) -> None:
         """Before the step is queued, so that nothing but kernels comes after it."""
-        staged = self._staged[: len(draws) * DRAW.size]
+        self._staged.reverse()  # The step before may not have read its own yet.
+        staged = self._staged[0][: len(draws) * DRAW.size]
         staged.data[:] = packed(draws)
         self._device.upload(self._draws.address, staged)
 
-    def queue(self, logits: int, draws: Sequence[Draw], hashed: bool) -> None:
-        if hashed:  # It takes about as long as a draw, and neither fills the GPU.
+    def queue(
+        self, logits: int, draws: Sequence[Draw], hashed: bool, check: Callable[[], None]
+    ) -> "CudaFlight":
+        """The last one's flight must have landed. `check` raises the error of the step itself."""
+        self._queue_draws(logits, draws)
+        drawn = done = self._device.mark()
+        if hashed:  # Last, since it then runs while the host starts the next step.
             source = Source.of("hash.cu", VOCABULARY=self.vocabulary)
             grid = covering(self.vocabulary, SUBTREE), len(draws)
             arguments = self._hashes.ctypes.data, logits, self._trees.address
-            self._device.launch_aside(Launch(source, "hash_rows", grid, 128, arguments))
+            self._device.launch([Launch(source, "hash_rows", grid, 128, arguments)])
+            done = self._device.mark()
+        hashes = self._hashes[: len(draws) * STEP_HASH_BYTES] if hashed else None
+        return CudaFlight(drawn, done, check, self._tokens[: len(draws)], hashes)
+
+    def _queue_draws(self, logits: int, draws: Sequence[Draw]) -> None:
         sampled = [draw for draw in draws if draw.steepness >= 0]
         cuts = [1] * any(d.top_k for d in sampled) + [0] * any(d.top_p < 1 for d in sampled)
         kernels: list[tuple[str, *tuple[int, ...]]] = [("survey",)]
@@ -60,9 +72,43 @@ class Sampler:
         launches = [Launch(source, name, grid, 256, (rows, *more)) for name, *more in kernels]
         self._device.launch(launches, OVERLAP if len(draws) <= 4 else 0)
 
-    def tokens(self, count: int) -> list[int]:
-        return self._tokens[:count].tolist()
 
-    def hashes(self, count: int) -> list[bytes]:
-        joined, size = self._hashes[: count * STEP_HASH_BYTES].tobytes(), STEP_HASH_BYTES
-        return [joined[at : at + size] for at in range(0, len(joined), size)]
+class CudaFlight:
+    """It copies its results from the sampler's memory, once they are there."""
+
+    def __init__(
+        self,
+        drawn: Callable[[], None],
+        done: Callable[[], None],
+        check: Callable[[], None],
+        tokens: Array,
+        hashes: Bytes | None,
+    ) -> None:
+        self._drawn, self._done, self._check = drawn, done, check
+        self._token_memory, self._hash_memory = tokens, hashes
+        self._tokens: list[int] | QdiffError | None = None
+        self._hashes: list[bytes] | None = None
+
+    def tokens(self) -> list[int]:
+        if isinstance(tokens := self.land_tokens(), QdiffError):
+            raise tokens
+        return tokens
+
+    def hashes(self) -> list[bytes] | None:
+        if self._hash_memory is not None:
+            self._done()
+            joined, size = self._hash_memory.tobytes(), STEP_HASH_BYTES
+            self._hashes = [joined[at : at + size] for at in range(0, len(joined), size)]
+            self._hash_memory = None
+        return self._hashes
+
+    def land_tokens(self) -> list[int] | QdiffError:
+        """After this, the step has no more use for the plan's pinned memory."""
+        if self._tokens is None:
+            self._drawn()
+            try:
+                self._check()
+                self._tokens = self._token_memory.tolist()
+            except QdiffError as error:
+                self._tokens = error
+        return self._tokens

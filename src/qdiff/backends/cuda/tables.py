@@ -69,6 +69,7 @@ class PageTables:
     def _upload(self, addresses: list[int], scratch_bytes: int) -> tuple[int, int]:
         table = aligned(8 * len(addresses))
         if (size := table + scratch_bytes * len(addresses)) > self._buffer.size:
+            self._device.synchronize()  # The last step may still be running.
             self._buffer, self._uploaded = Buffer(0, 0), []
             self._buffer = self._device.allocate(size + size // 2, "one step", "Use fewer tokens")
         if addresses != self._uploaded:
