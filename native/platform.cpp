@@ -40,11 +40,11 @@ DECLARE_KERNELS(avx512vnni)
 DECLARE_KERNELS(neon)
 DECLARE_KERNELS(i8mm)
 
-#ifdef QDIFF_AMX
 namespace avx512vnni {
-extern const Kernels kAmxKernels;
+extern const Kernels kZenKernels, kAmxKernels;
 }
 
+#ifdef QDIFF_AMX
 // Linux lends a process the tile registers only when it asks.
 static bool may_use_amx() {
   constexpr unsigned kTilesOfBytes = 3 << 24;
@@ -73,6 +73,8 @@ std::vector<const Kernels*> usable_kernels() {
     usable.push_back(&avx512::kKernels);
     if (!all(c, bit_AVX512VNNI)) return usable;
     usable.push_back(&avx512vnni::kKernels);
+    __cpuid(0, a, b, c, d);
+    if (b == signature_AMD_ebx) usable.push_back(&avx512vnni::kZenKernels);
 #ifdef QDIFF_AMX
     if (may_use_amx()) usable.push_back(&avx512vnni::kAmxKernels);
 #endif

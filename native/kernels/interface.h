@@ -52,6 +52,7 @@ struct alignas(64) ChunkScales {
   int32_t sums32[8];  // The codes' sums, which multiply the weights' zero point.
   int32_t sums16[16];
   float totals16[16];
+  uint32_t crossed16[16], crossed32[8];  // Only for zen.h.
 };
 
 // Integer activations, laid over a buffer by chunk, then by token.

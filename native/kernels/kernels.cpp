@@ -8,6 +8,9 @@
 #include "rounding.h"
 #include "rows.h"
 #include "sampling.h"
+#ifdef __AVX512VNNI__
+#include "zen.h"
+#endif
 #ifdef QDIFF_AMX
 #include "amx.h"
 #endif
@@ -15,22 +18,30 @@
 namespace qdiff::QDIFF_ISA {
 namespace {
 
+// Tables that differ only in their prefill share a copy of the kernels.
+enum class Prefill { plain, zen, amx };
+
 // `Held` is the format that F is packed as.
-template <bool Amx, class F, class Held = F>
+template <Prefill P, class F, class Held = F>
 constexpr FormatKernels kernels_for(const char* name) {
   FormatKernels kernels{name,    F::weights, F::bytes, F::file_bytes, F::grid_bytes, {},
                         pack<F>, {},         {}};
   if constexpr (F::grid_bytes != 0) kernels.load_grid = F::load_grid;
   if constexpr (F::bits != 0) kernels.multiply_integers = multiply_integers<Held>;
+#ifdef __AVX512VNNI__
+  if constexpr (F::bits != 0 && P == Prefill::zen)
+    kernels.multiply_integers = multiply_on_zen<Held>;
+#endif
 #ifdef QDIFF_AMX
-  if constexpr (F::bits != 0 && Amx) kernels.multiply_integers = multiply_with_amx<Held>;
+  if constexpr (F::bits != 0 && P == Prefill::amx)
+    kernels.multiply_integers = multiply_with_amx<Held>;
 #endif
   if constexpr (F::parts == 1) kernels.multiply_floats = multiply_floats<Held>;
   return kernels;
 }
 
-#define FORMAT(name) kernels_for<Amx, name>(#name)
-template <bool Amx>
+#define FORMAT(name) kernels_for<P, name>(#name)
+template <Prefill P>
 constexpr FormatKernels kFormats[] = {
     FORMAT(F32),     FORMAT(F16),    FORMAT(BF16),
     FORMAT(WIDE),    FORMAT(Q8_0),   FORMAT(Q4_0),
@@ -40,7 +51,7 @@ constexpr FormatKernels kFormats[] = {
     FORMAT(IQ4_XS),  FORMAT(IQ1_S),  FORMAT(IQ1_M),
     FORMAT(IQ2_XXS), FORMAT(IQ2_XS), FORMAT(IQ2_S),
     FORMAT(IQ3_XXS), FORMAT(IQ3_S),  FORMAT(MXFP4),
-    FORMAT(NVFP4),   FORMAT(TQ2_0),  kernels_for<Amx, TQ1_0, TQ2_0>("TQ1_0"),
+    FORMAT(NVFP4),   FORMAT(TQ2_0),  kernels_for<P, TQ1_0, TQ2_0>("TQ1_0"),
 };
 
 uint32_t read(const uint8_t* memory, size_t bytes) {
@@ -52,11 +63,13 @@ uint32_t read(const uint8_t* memory, size_t bytes) {
   return sum_of(seen);
 }
 
-template <bool Amx>
+template <Prefill P>
 constexpr Kernels kTable = {
-    Amx ? "amx" : QDIFF_ISA_NAME,
-    kFormats<Amx>,
-    sizeof kFormats<Amx> / sizeof(FormatKernels),
+    P == Prefill::amx   ? "amx"
+    : P == Prefill::zen ? "avx512zen"
+                        : QDIFF_ISA_NAME,
+    kFormats<P>,
+    sizeof kFormats<P> / sizeof(FormatKernels),
     {
         Attention<ExactCache>::kernels(),
         Attention<FloatCache<float>>::kernels(),
@@ -64,7 +77,11 @@ constexpr Kernels kTable = {
     },
     kRowKernels,
     sizeof kRowKernels / sizeof kRowKernels[0],
+#ifdef __AVX512VNNI__
+    P == Prefill::zen ? quantize_on_zen : quantize,
+#else
     quantize,
+#endif
     round,
     convolve,
     scan,
@@ -74,9 +91,12 @@ constexpr Kernels kTable = {
 
 }  // namespace
 
-extern const Kernels kKernels = kTable<false>;
+extern const Kernels kKernels = kTable<Prefill::plain>;
+#ifdef __AVX512VNNI__
+extern const Kernels kZenKernels = kTable<Prefill::zen>;
+#endif
 #ifdef QDIFF_AMX
-extern const Kernels kAmxKernels = kTable<true>;
+extern const Kernels kAmxKernels = kTable<Prefill::amx>;
 #endif
 
 }  // namespace qdiff::QDIFF_ISA

@@ -151,7 +151,7 @@ void multiply_few(const Product& product, int panel) {
 template <class D>
 struct Unpacked {
   struct Group {
-    Words operands[D::steps][kRowVectors];
+    Words operands[D::steps + D::pairs][kRowVectors];  // zen.h uses the one after the pairs.
     Floats scales[kRowVectors], minimums[D::minimums ? kRowVectors : 1];
   } groups[kChunk / D::group * D::parts];
 };
@@ -205,9 +205,9 @@ INLINE void fetch_tokens(Quantized x, int g) {
 template <class D>
 constexpr bool kAddsGroups = false;
 
-template <class D, int T>
-INLINE void multiply_unpacked(const Unpacked<D>& weights, int groups, Quantized x, Floats* totals,
-                              Lookahead& ahead) {
+template <class D, int T, class Held>
+INLINE void multiply_unpacked(const Unpacked<Held>& weights, int groups, Quantized x,
+                              Floats* totals, Lookahead& ahead) {
   Floats chunk[T][kRowVectors] = {};
   if constexpr (kAddsGroups<D>) {
     D::add_groups(weights, groups, x, chunk, ahead);
@@ -229,11 +229,12 @@ template <class D>
 using Unpacker = void (*)(const uint8_t*, int, int, Unpacked<D>&);
 
 // Prefill. A chunk of the panel stays in the first-level cache while the tokens stream past it.
-template <class D>
+// It is unpacked as `Held` multiplies it, and any other `D` then completes it.
+template <class D, class Held = D>
 void multiply_tokens(const Product& product, int panel, size_t tile_stride, int chunk_bytes,
-                     Unpacker<D> unpack) {
+                     Unpacker<Held> unpack) {
   constexpr int kStrips = kPanelTiles / kRowVectors;
-  Unpacked<D> strips[kStrips];
+  Unpacked<Held> strips[kStrips];
   Floats totals[kStepTokens][kPanelTiles];
   __builtin_memset(totals, 0, product.tokens * sizeof totals[0]);
   const uint8_t *tiles = product.weights + panel * kPanelTiles * tile_stride, *at = tiles;
@@ -242,6 +243,9 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
     const int groups = columns / D::group * D::parts;
     for (int tile = 0; tile < kPanelTiles; tile++) {
       unpack(at + tile * tile_stride, columns, tile % kRowVectors, strips[tile / kRowVectors]);
+    }
+    if constexpr (!std::is_same_v<D, Held>) {
+      for (auto& strip : strips) D::complete(strip, groups);
     }
     const bool is_last = first + kChunk >= product.columns;
     const uint8_t* next = is_last ? tiles + kPanelTiles * tile_stride : at + chunk_bytes;
