@@ -51,7 +51,7 @@ def draw(request):
 
     if request.param == "cuda":
         return on_device
-    return lambda rows, draws: draw_on_host(rows, draws, True, backend.machine)
+    return lambda rows, draws: draw_on_host(rows, draws, True, backend.machine, backend.threads)
 
 
 @pytest.mark.parametrize("size", [1, 5, 256, 517, 4096, 32_769, 70_000])

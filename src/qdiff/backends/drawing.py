@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from qdiff.numerics.digest import step_hash
 from qdiff.numerics.sampling import Draw
 
 DRAW = struct.Struct("<fIdf4xQ")  # As the kernels read one.
+HASHED_BYTES = 2 << 20  # Fewer do not repay the start of a thread.
 NO_TOKEN = -1  # Of a row that is not finite. The definition then says what it means.
 
 
@@ -34,11 +36,22 @@ class Flight(Protocol):
     def hashes(self) -> Sequence[bytes] | None: ...
 
 
-def draw_on_host(logits: Floats, draws: Sequence[Draw], hashed: bool, machine: Any = None) -> Drawn:
-    """`machine` has the threads of a CPU back end."""
+def draw_on_host(
+    logits: Floats, draws: Sequence[Draw], hashed: bool, machine: Any = None, threads: int = 1
+) -> Drawn:
+    """`machine` is a pool of so many `threads`."""
     rows = np.ascontiguousarray(logits, np.float32)
+    hashes = _hashes(rows, threads) if hashed else None
     tokens = (machine or _one_thread()).choose(rows, packed(draws), False)
-    return Drawn(tokens, list(map(step_hash, rows)) if hashed else None, rows.__getitem__)
+    return Drawn(tokens, hashes, rows.__getitem__)
+
+
+def _hashes(rows: Floats, threads: int) -> list[bytes]:
+    if (shares := min(threads, len(rows), rows.nbytes // HASHED_BYTES)) < 2:
+        return list(map(step_hash, rows))
+    with ThreadPoolExecutor(shares) as pool:  # One that was kept would hang in a forked child.
+        parts = pool.map(lambda part: _hashes(part, 1), np.array_split(rows, shares))
+        return [one for part in parts for one in part]
 
 
 def draw_shaped(logits: Floats, draw: Draw) -> int:

@@ -167,7 +167,8 @@ class Runner:
                 yield on_device(inputs, segments, own, hashed)
             else:
                 logits = program.run(inputs, segments)["logits"]
-                yield draw_on_host(logits, own, hashed, getattr(backend, "machine", None))
+                pool = getattr(backend, "machine", None), getattr(backend, "threads", 1)
+                yield draw_on_host(logits, own, hashed, *pool)
 
     @cached_property
     def can_start(self) -> bool:

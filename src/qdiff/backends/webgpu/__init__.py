@@ -1,9 +1,13 @@
 """The WebGPU back end: Metal on a Mac and Vulkan elsewhere, through `wgpu`."""
 
+from functools import cached_property
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from qdiff.backends.cpu import CpuBackend
+from qdiff.backends.cpu.options import choose_threads
 from qdiff.backends.interface import Pool, require_kernels
 from qdiff.backends.webgpu.blocks import WebGpuBlocks
 from qdiff.backends.webgpu.device import LIMITS, Adapter, Buffer, adapters, open_device
@@ -36,14 +40,19 @@ class WebGpuBackend:
     step_tokens = 512
     unpacks_inputs = False
 
-    def __init__(self, driver: str | None = None) -> None:
-        """`driver` is "metal" or "vulkan" to insist on one."""
+    def __init__(self, driver: str | None = None, threads: int | None = None) -> None:
+        """`driver` is "metal" or "vulkan" to insist on one. The `threads` draw tokens."""
+        self.threads = choose_threads(threads)
         adapter = adapters(driver)[0]
         self.device, self.description = open_device(adapter), str(adapter)
         self.tuning = SOFTWARE if adapter.software else HARDWARE
         self._matrices: dict[Weights, Matrix] = {}
         self._vectors: dict[Tensor, Buffer] = {}
         self._workspace: Workspace = WeakValueDictionary()
+
+    @cached_property
+    def machine(self) -> Any:
+        return CpuBackend(self.threads).machine
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
         return can_run(node.op, graph.arithmetic == "exact")
