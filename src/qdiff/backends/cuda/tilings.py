@@ -23,7 +23,7 @@ class Tiling:
     n: int
     stage: int
     resident: int  # Thread blocks that share a processor.
-    unrolled: int  # Of a stage's blocks.
+    unrolled: int  # Of a stage's turns.
 
     @property
     def rows(self) -> int:
@@ -39,13 +39,13 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(warps_m=1, warps_n=4, m=4, n=4, stage=4, resident=2, unrolled=1),
-    Tiling(warps_m=2, warps_n=2, m=2, n=4, stage=4, resident=3, unrolled=4),
+    Tiling(warps_m=2, warps_n=4, m=2, n=4, stage=4, resident=2, unrolled=1),
+    Tiling(warps_m=2, warps_n=2, m=2, n=4, stage=4, resident=3, unrolled=2),
     # The only one that fits float weights into the 64 KB of compute capability 7.5.
     Tiling(warps_m=2, warps_n=2, m=2, n=2, stage=2, resident=3, unrolled=2),
-    Tiling(warps_m=2, warps_n=2, m=1, n=2, stage=8, resident=3, unrolled=8),
-    Tiling(warps_m=2, warps_n=2, m=1, n=1, stage=8, resident=3, unrolled=8),
-    Tiling(warps_m=4, warps_n=1, m=1, n=2, stage=4, resident=4, unrolled=4),
+    Tiling(warps_m=2, warps_n=2, m=1, n=2, stage=8, resident=3, unrolled=2),
+    Tiling(warps_m=2, warps_n=2, m=1, n=1, stage=8, resident=3, unrolled=2),
+    Tiling(warps_m=4, warps_n=1, m=1, n=2, stage=4, resident=4, unrolled=2),
 )
 MOST_TILE_TOKENS = max(tiling.tokens for tiling in TILINGS)
 

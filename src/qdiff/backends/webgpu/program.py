@@ -26,7 +26,7 @@ SPLIT_TOKENS, SPLIT_SEQUENCES = 4, 32
 # A step goes to the queue in pieces: the GPU works while the next is recorded, and no submission
 # holds it for so long that the system resets it. Recording a step ahead is no option, since wgpu
 # never frees a command buffer that goes unsubmitted, nor the weights that it binds.
-LAUNCHES_PER_SUBMISSION = 64
+FIRST_LAUNCHES, MOST_LAUNCHES = 24, 128  # Each piece is twice as long as the one before.
 FAULT_BYTES = 4
 
 Dispatch = tuple[Kernel, Any, Grid, Launch]  # The second is its bind group.
@@ -178,8 +178,8 @@ class WebGpuProgram:
         return kernel, self._groups[launch, kernel], grid, launch
 
     def _submit(self, step: Step, pool: Pool | None) -> None:
-        dispatches, count = self._dispatches(step), LAUNCHES_PER_SUBMISSION
-        for first in range(0, len(dispatches) + 1, count):
+        dispatches, first, count = self._dispatches(step), 0, FIRST_LAUNCHES
+        while first <= len(dispatches):
             encoder = self._device.gpu.create_command_encoder()
             if first == 0:
                 encoder.clear_buffer(self._fault)
@@ -191,6 +191,7 @@ class WebGpuProgram:
                         source = self._buffers[value]
                         encoder.copy_buffer_to_buffer(source, 0, self._results, offset, size)
             self._device.queue.submit([encoder.finish()])
+            first, count = first + count, min(2 * count, MOST_LAUNCHES)
 
     def _spans(self, step: Step) -> Iterator[tuple[Value, int, int]]:
         """Where each output lies in the buffer of results."""

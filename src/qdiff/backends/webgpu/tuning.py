@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+MANY_ROWS = 6144  # They fill a large GPU with half the slices.
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -16,11 +18,12 @@ class Tile:
     tokens: int
     blocks: int = 1  # Of 32 columns, that it takes at a time.
 
-    def for_chunks(self, chunks: int) -> "Tile":
-        """Without the slices that short rows would leave idle."""
+    def for_matrix(self, rows: int, chunks: int) -> "Tile":
+        """Without the slices that short rows would leave idle, or that many rows do not need."""
         if self.kernel != "sliced":
             return self
-        return replace(self, slices=min(self.slices, max(4, 1 << (chunks - 1).bit_length())))
+        useful = min(1 << (chunks - 1).bit_length(), 8 if rows >= MANY_ROWS else self.slices)
+        return replace(self, slices=min(self.slices, max(4, useful)))
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,11 @@ HARDWARE = Tuning(
     Tiles(
         {
             1: Tile("sliced", 16, 16, 1, 1),
-            2: Tile("sliced", 16, 8, 1, 16),
-            49: Tile("staged", 16, 8, 4, 64, 1),
+            2: Tile("sliced", 16, 16, 1, 4),
+            5: Tile("sliced", 16, 8, 1, 16),
+            97: Tile("staged", 32, 4, 2, 32, 2),
         },
-        Tile("staged", 32, 4, 4, 16, 1),
+        Tile("sliced", 16, 8, 1, 16),
     ),
     Tiles(
         {

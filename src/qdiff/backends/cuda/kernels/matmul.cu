@@ -2,13 +2,14 @@
 // operations that scale each block's dot product.
 //
 // A thread block owns ROWS x TOKENS results, and a warp M x N tiles of 16 rows x 8 tokens. The
-// warps multiply STAGE blocks from one buffer of shared memory while the next are fetched, and
-// then unpack those into the other buffer.
+// warps multiply STAGE blocks from one buffer of shared memory and fill the other meanwhile. They
+// do so in turns, in each of which a thread also fetches and unpacks one block.
 #include "tensor_cores.cuh"
 
 constexpr u32 THREADS = 32 * WARPS_M * WARPS_N, ROWS = 16 * M * WARPS_M, OCTETS = N * WARPS_N;
-constexpr u32 STAGES = 8 / STAGE;          // In a chunk.
-constexpr int BLOCKS_UNROLLED = UNROLLED;  // A pragma expands no macro.
+constexpr u32 STAGES = 8 / STAGE;  // In a chunk.
+constexpr u32 TURN_BLOCKS = THREADS / ROWS;
+constexpr int TURNS_UNROLLED = UNROLLED;  // A pragma expands no macro.
 
 template <class F>
 struct Stage {
@@ -19,17 +20,14 @@ struct Stage {
 };
 
 template <class F>
-DEVICE void add_stage(float (&sums)[M][N][4], const Stage<F>& stage) {
+DEVICE void add_block(float (&sums)[M][N][4], const Stage<F>& stage, u32 b) {
   const u32 first_row = warp() % WARPS_M * 16 * M, first_octet = warp() / WARPS_M * N;
-#pragma unroll BLOCKS_UNROLLED
-  for (u32 b = 0; b < stage.BLOCKS; b++) {
-    Activations x[N];
-    UNROLL (n, N) x[n] = Activations(stage.activations[b / F::PARTS][first_octet + n]);
-    UNROLL (m, M) {
-      const u32 row = first_row + 16 * m;
-      const Rows rows(&stage.codes[b][lane() / 16][row], &stage.scales[b][row]);
-      UNROLL (n, N) add_products<F>(sums[m][n], rows, x[n]);
-    }
+  Activations x[N];
+  UNROLL (n, N) x[n] = Activations(stage.activations[b / F::PARTS][first_octet + n]);
+  UNROLL (m, M) {
+    const u32 row = first_row + 16 * m;
+    const Rows rows(&stage.codes[b][lane() / 16][row], &stage.scales[b][row]);
+    UNROLL (n, N) add_products<F>(sums[m][n], rows, x[n]);
   }
 }
 
@@ -43,55 +41,65 @@ DEVICE void multiply(Matrix matrix, Matrix up, const Octet* x, u32 tokens, u32 c
     matrix.go_to_expert<F>(expert, chunks), up.go_to_expert<F>(expert, chunks);
   }
   Stage<F>* buffers = (Stage<F>*)dynamic_shared;
-  constexpr u32 EACH = Stage<F>::BLOCKS * ROWS / THREADS;  // Blocks that a thread unpacks.
-  static_assert(EACH > 0 && THREADS % ROWS == 0, "the threads must share a stage evenly");
+  constexpr u32 TURNS = Stage<F>::BLOCKS / TURN_BLOCKS, CHUNK_BLOCKS = 8 * F::PARTS;
+  static_assert(TURNS > 0 && THREADS % ROWS == 0, "the threads must share a stage evenly");
   // With a gate, the lower half of each 16 rows is `up`'s, so that a lane ends with both sides.
   const auto matrix_row = [&](u32 row) {
     row += (blockIdx.y - matrix.first_block) * ROWS;
     return GATED ? row / 16 * 8 + row % 8 : row;
   };
-  const u32 own_row = threadIdx.x % ROWS, own_block = threadIdx.x / ROWS * EACH;
+  const u32 own_row = threadIdx.x % ROWS, own_block = threadIdx.x / ROWS;
   const u32 source_row = min(matrix_row(own_row), matrix.rows - 1);
   const u8* tiles = (GATED && own_row & 8 ? up.weights : matrix.weights) +
                     u64(source_row / 32) * chunks * F::TILE_BYTES;
   const u32 stride = gridDim.x * OCTETS;
 
-  Packed packed[EACH];
-  const auto block_in_chunk = [&](u32 stage, u32 i) {
-    return stage % STAGES * Stage<F>::BLOCKS + own_block + i;
+  // A block counts from the start of the row. Past its end the last chunk comes again, unused.
+  const auto fetch = [&](u32 block) {
+    const u8* tile = tiles + min(block / CHUNK_BLOCKS, chunks - 1) * F::TILE_BYTES;
+    return F::fetch({tile, source_row % 32}, block % CHUNK_BLOCKS);
   };
-  const auto fetch = [&](u32 stage) {
-    const Chunk chunk = {tiles + stage / STAGES * F::TILE_BYTES, source_row % 32};
-    UNROLL (i, EACH) packed[i] = F::fetch(chunk, block_in_chunk(stage, i));
-    // Each block of activations is copied by its own threads.
+  const auto publish = [&](const Block& w, u32 block) {
+    Stage<F>& to = buffers[block / Stage<F>::BLOCKS % 2];
+    const u32 b = block % Stage<F>::BLOCKS;
+    to.codes[b][0][own_row] = {w.codes[0], w.codes[1], w.codes[2], w.codes[3]};
+    to.codes[b][1][own_row] = {w.codes[4], w.codes[5], w.codes[6], w.codes[7]};
+    to.scales[b][own_row] = {w.scale[0], w.minimum[0], w.scale[1], w.minimum[1]};
+  };
+  // Each block of activations is copied by its own threads.
+  const auto copy_activations = [&](u32 stage) {
     constexpr u32 QUADS = OCTETS * sizeof(Octet) / 16, COPIERS = THREADS / STAGE;
     const u32 b = threadIdx.x / COPIERS, first = threadIdx.x % COPIERS;
     const Octet* from = x + u64(stage * STAGE + b) * stride + blockIdx.x * OCTETS;
     uint4* to = (uint4*)buffers[stage % 2].activations[b];
     UNROLL (i, (QUADS + COPIERS - 1) / COPIERS) {
       const u32 at = first + i * COPIERS;
-      if (at < QUADS) copy_to_shared(to + at, (const uint4*)from + at);
+      if (QUADS % COPIERS == 0 || at < QUADS) copy_to_shared(to + at, (const uint4*)from + at);
     }
-  };
-  const auto publish = [&](u32 stage) {
-    Stage<F>& to = buffers[stage % 2];
-    UNROLL (i, EACH) {
-      const Block w = F::unpack(packed[i], block_in_chunk(stage, i));
-      to.codes[own_block + i][0][own_row] = {w.codes[0], w.codes[1], w.codes[2], w.codes[3]};
-      to.codes[own_block + i][1][own_row] = {w.codes[4], w.codes[5], w.codes[6], w.codes[7]};
-      to.scales[own_block + i][own_row] = {w.scale[0], w.minimum[0], w.scale[1], w.minimum[1]};
-    }
-    await_copies();
-    __syncthreads();
   };
 
+  copy_activations(0);
+  UNROLL (turn, TURNS) {
+    const u32 block = turn * TURN_BLOCKS + own_block;
+    publish(F::unpack(fetch(block), block), block);
+  }
+  u32 next = Stage<F>::BLOCKS + own_block;
+  Packed packed = fetch(next);
   float totals[M][N][4] = {}, sums[M][N][4] = {};
-  fetch(0);
 #pragma unroll 1
   for (u32 stage = 0; stage < chunks * STAGES; stage++) {
-    publish(stage);
-    if (stage + 1 < chunks * STAGES) fetch(stage + 1);
-    add_stage<F>(sums, buffers[stage % 2]);
+    await_copies();
+    __syncthreads();
+    if (stage + 1 < chunks * STAGES) copy_activations(stage + 1);
+#pragma unroll TURNS_UNROLLED
+    for (u32 turn = 0; turn < TURNS; turn++, next += TURN_BLOCKS) {
+      const Block w = F::unpack(packed, next % CHUNK_BLOCKS);
+      packed = fetch(next + TURN_BLOCKS);
+      UNROLL (b, TURN_BLOCKS) {
+        add_block<F>(sums, buffers[stage % 2], turn * TURN_BLOCKS + b);
+        if (b == 0) publish(w, next);  // Among the products, which hide the stores.
+      }
+    }
     if (stage % STAGES != STAGES - 1) continue;
     UNROLL (m, M)
       UNROLL (n, N)

@@ -57,9 +57,12 @@ struct alignas(16) Scales {
 
 // Eight rounded blocks of activations: one token's chunk, or one block of eight tokens.
 struct Octet {
-  // For t from 0 to 3: the high bytes of codes 4t.. and 16 + 4t.., then their low bytes. Of eight
-  // tokens, each two have both their high bytes in the even entry, and their low ones in the odd.
-  uint4 codes[8][4];
+  // For t from 0 to 3: the high bytes of codes 4t.. and 16 + 4t.., then their low bytes. Eight
+  // tokens have theirs as `halves`: by the token's parity, then its pair, then high and low.
+  union {
+    uint4 codes[8][4];
+    uint2 halves[2][8][4];
+  };
   Scales scales[8];
 };
 

@@ -10,8 +10,8 @@ quantize(Octet* out, u32 stride, const float* x, Norm norm, Routes routes, Sorte
   const u32 token = ROUTED ? sorted.places[blockIdx.x] : blockIdx.x;
   const auto store = [&](u32 block, u32 t, uint4 codes, Scales scales) {
     Octet& octet = out[u64(block) * stride + token / 8];
-    ((uint2*)&octet.codes[token & 6][t])[token % 2] = {codes.x, codes.y};
-    ((uint2*)&octet.codes[token & 6 | 1][t])[token % 2] = {codes.z, codes.w};
+    octet.halves[token % 2][token & 6][t] = {codes.x, codes.y};
+    octet.halves[token % 2][token & 6 | 1][t] = {codes.z, codes.w};
     if (t == 0) octet.scales[token % 8] = scales;
   };
   const float* row = x + u64(routes.input_row(blockIdx.x)) * COLUMNS;

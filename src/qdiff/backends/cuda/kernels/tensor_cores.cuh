@@ -17,12 +17,12 @@ struct Rows {
 
 // A lane's share of an octet.
 struct Activations {
-  uint4 codes;
+  uint2 codes[2];
   Scales scales[2];
 
   Activations() = default;
   DEVICE Activations(const Octet& x)
-      : codes(x.codes[lane() / 4][lane() % 4]),
+      : codes{x.halves[0][lane() / 4][lane() % 4], x.halves[1][lane() / 4][lane() % 4]},
         scales{x.scales[lane() % 4 * 2], x.scales[lane() % 4 * 2 + 1]} {}
 };
 
@@ -33,7 +33,7 @@ template <class F>
 DEVICE void add_products(float (&sums)[4], const Rows& rows, const Activations& x) {
   UNROLL (group, F::GROUPS)
     UNROLL (token, 2) {
-      const u32 front = token ? x.codes.z : x.codes.x, back = token ? x.codes.w : x.codes.y;
+      const auto [front, back] = x.codes[token];
       int dots[4] = {};
       if (F::GROUPS == 1)
         mma32(dots, rows.codes, front, back);
