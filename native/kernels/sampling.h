@@ -35,13 +35,18 @@ class Sampler {
     if (draw_.steepness < 0) return first_with(best);
 
     weigh(best);
-    if (draw_.top_k || draw_.top_p < 1) filter();
+    if (draw_.top_k) {
+      filter();
+    } else if (draw_.top_p < 1) {
+      filter_by_mass();
+    }
     return pick();
   }
 
  private:
   static constexpr int kBinsPerOctave = 64, kBins = 34 * kBinsPerOctave;  // Beyond, weights are 0.
   static constexpr int kRun = 1024;
+  using Doubles = Vector<double, kLanes / 2>;
 
   Floats logits_at(int first, float padding) const {
     if (first + kLanes <= count_) return load<Floats>(logits_ + first);
@@ -65,17 +70,38 @@ class Sampler {
       const Floats bin = smaller(x * float(-kBinsPerOctave), splat(kBins - 1));
       store(bins_ + i, __builtin_convertvector(bin, Ints));
     }
+    store(weights_ + count_, Floats{});
+  }
+
+  INLINE void add_weights(Doubles (&sums)[2], int first) const {
+    for (int half = 0; half < 2; half++) {
+      const float* weights = weights_ + first + half * kLanes / 2;
+      sums[half] += __builtin_convertvector(load<Vector<float, kLanes / 2>>(weights), Doubles);
+    }
+  }
+
+  // Finds the last token that top-p keeps. Those under `light` together weigh no more than it
+  // drops, so the histogram may lack any of them. In a model's own logits they are nearly all.
+  void filter_by_mass() {
+    Doubles sums[2] = {};
+    for (int i = 0; i < count_; i += kLanes) add_weights(sums, i);
+    const double total = sum_of(sums[0] + sums[1]), target = __builtin_ceil(total * draw_.top_p);
+    const Floats light = splat(float((total - target) / count_ * 0.99));
+    double masses[kBins] = {};
+    for (int first = 0; first < count_; first += kLanes) {
+      if (!sum_of(load<Floats>(weights_ + first) >= light)) continue;
+      UNROLL for (int i = first; i < first + kLanes; i++) masses[bins_[i]] += weights_[i];
+    }
+    cut(masses, masses, target);
   }
 
   // Finds the last token that top-k and top-p keep.
   void filter() {
     double masses[kBins] = {}, counts[kBins] = {}, total = 0, live = 0;
     for (int i = 0; i < count_; i++) masses[bins_[i]] += weights_[i];
-    if (draw_.top_k) {
-      for (int i = 0; i < count_; i++) counts[bins_[i]] += weights_[i] > 0;
-    }
+    for (int i = 0; i < count_; i++) counts[bins_[i]] += weights_[i] > 0;
     for (int bin = 0; bin < kBins; bin++) total += masses[bin], live += counts[bin];
-    if (draw_.top_k && draw_.top_k < live) total = cut(masses, counts, draw_.top_k);
+    if (draw_.top_k < live) total = cut(masses, counts, draw_.top_k);
     if (draw_.top_p < 1) cut(masses, masses, __builtin_ceil(total * draw_.top_p));
   }
 
@@ -105,8 +131,6 @@ class Sampler {
 
   // Zeroes the weights of a run's tokens that a filter drops, and sums the rest.
   double keep(int first) {
-    using Half = Vector<float, kLanes / 2>;
-    using Doubles = Vector<double, kLanes / 2>;
     Ints ids;
     for (int i = 0; i < kLanes; i++) ids[i] = first + i;
     Doubles sums[2] = {};
@@ -114,10 +138,7 @@ class Sampler {
       const Floats x = logits_at(i, 0), weights = load<Floats>(weights_ + i);
       const Ints ranks = (x > splat(last_.logit)) | ((x == splat(last_.logit)) & (ids <= last_.id));
       store(weights_ + i, Ints(weights) & ranks & (weights >= splat(draw_.least)) & (ids < count_));
-      for (int half = 0; half < 2; half++) {
-        sums[half] +=
-            __builtin_convertvector(load<Half>(weights_ + i + half * kLanes / 2), Doubles);
-      }
+      add_weights(sums, i);
     }
     return sum_of(sums[0] + sums[1]);
   }
