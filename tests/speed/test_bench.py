@@ -31,6 +31,14 @@ else:
             for flag, rate in rates.items() if flags[flag] != "0"]
     print(json.dumps(rows))
 """
+LIKE_IK = """
+import sys
+if "--help" in sys.argv:
+    print("-fa, --flash-attn (auto|on|off|0|1) -rtr, --run-time-repack")
+    sys.exit(1)
+rate = 10.5 + ("off" in sys.argv) + 2 * ("-rtr" in sys.argv)
+print(f"| 1 | 2 | 2 | 6 | 0.1 | 99.0 | 0.1 | {rate} | 0.2 | 99.0 |", file=sys.stderr)
+"""
 
 
 @needs_posix
@@ -53,6 +61,15 @@ def test_the_command_drives_real_llama_bench(seeded, capsys):
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert [len(row.get("ratios", ())) for row in rows] == [1, 1, 1, 1, 0, 0]
     assert all(row["rate"] > 0 for row in rows)
+
+
+def test_a_batched_bench_may_fail_after_its_help_and_log_its_table(seeded, tmp_path):
+    script = tmp_path / "llama-batched-bench"
+    script.write_text(f"#!{sys.executable}{LIKE_IK}")
+    script.chmod(0o755)
+    sizes = SMALL | {"prompt": 0}
+    (peer,) = qdiff.bench(seeded(), against=[script], rounds=1, sequences=[2], **sizes).peers
+    assert (peer.rate, peer.detail) == (13.5, "-fa off -rtr")
 
 
 def test_batches_are_timed_beside_real_llama_batched_bench(seeded, capsys):

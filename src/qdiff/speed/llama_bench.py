@@ -84,10 +84,11 @@ class Peer:
                 f"cannot run {self.path}: {error.strerror}. Give --against llama-bench's path, "
                 f"with {BATCHED} beside it for -npl."
             ) from None
-        if done.returncode:
+        # ik_llama.cpp's llama-batched-bench fails after its help, and logs its table.
+        if done.returncode and not (flags == ("--help",) and done.stdout):
             reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise QdiffError(f"{self.path} failed ({reason}). Check that it runs this model.")
-        return done.stdout.decode(errors="replace")
+        return (done.stdout or done.stderr).decode(errors="replace")
 
     def _no_timings(self, model: Path) -> QdiffError:
         return QdiffError(f"{self.path} printed no timings. Try it alone on {model}.")
@@ -138,7 +139,7 @@ class BatchedBench(Peer):
         """Flash attention, one KV cache for all sequences or one for each, and repacking."""
         on_cpu = not self.workload.on_gpu
         switches: list[tuple[bool, list[Setting]]] = [
-            ("--flash-attn [on" in self._help, [("-fa", "on"), ("-fa", "off")]),
+            (bool(re.search(r"--flash-attn (\[|\(auto\|)on", self._help)), [("-fa", "on"), ("-fa", "off")]),
             ("-kvu" in self._flags, [(), ("-kvu",)]),
             (on_cpu and "--no-repack" in self._flags, [(), ("--no-repack",)]),
             (on_cpu and "-rtr" in self._flags, [(), ("-rtr",)]),
