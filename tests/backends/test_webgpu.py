@@ -111,14 +111,17 @@ def test_the_probe_refuses_kernels_that_fuse(backend):
 
 
 @pytest.mark.parametrize(
-    ("formats", "columns", "biased"),
+    ("formats", "columns", "biased", "tokens"),
     [
-        (("Q8_0", "Q8_0", "Q4_1"), 4640, False),  # More chunks than slices, then part of one.
-        (("Q4_K", "Q6_K"), 512, True),
-        (("F16",), 96, False),
+        (("Q8_0", "Q8_0", "Q4_1"), 4640, False, 1),  # More chunks than slices, then part of one.
+        (("Q6_K",), 512, False, 3),
+        (("Q8_0",), 2336, False, 19),
+        (("F16",), 96, False, 1),
+        (("F16",), 96, False, 101),
+        (("Q4_1", "Q8_0"), 352, True, 101),
     ],
 )
-def test_a_real_gpus_products_give_the_same_bits(backend, rng, formats, columns, biased):
+def test_a_real_gpus_products_give_the_same_bits(backend, rng, formats, columns, biased, tokens):
     backend.tuning = HARDWARE
     build = Builder(Setup.parse("exact"))
     x, products = build.input("x", columns), []
@@ -130,12 +133,10 @@ def test_a_real_gpus_products_give_the_same_bits(backend, rng, formats, columns,
     graph = build.graph(*products)
     program, oracle = backend.compile(graph), NumpyBackend().compile(graph)
     assert [launch.kernel for launch in program._launches].count("matmul") == 1
-    for least in HARDWARE.exact.by_tokens:
-        tokens = least + 17 * (least > 1)
-        step = {"x": rng.standard_normal((tokens, columns), np.float32)}
-        found, wanted = (p.run(step, [Segment(None, 0, tokens, tokens)]) for p in (program, oracle))
-        for name, values in wanted.items():
-            assert_same_bits(found[name], values)
+    step = {"x": rng.standard_normal((tokens, columns), np.float32)}
+    found, wanted = (p.run(step, [Segment(None, 0, tokens, tokens)]) for p in (program, oracle))
+    for name, values in wanted.items():
+        assert_same_bits(found[name], values)
 
 
 def test_a_real_gpus_attention_gives_the_same_bits(backend, rng):

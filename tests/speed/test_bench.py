@@ -63,6 +63,7 @@ def test_the_command_drives_real_llama_bench(seeded, capsys):
     assert all(row["rate"] > 0 for row in rows)
 
 
+@needs_posix
 def test_a_batched_bench_may_fail_after_its_help_and_log_its_table(seeded, tmp_path):
     script = tmp_path / "llama-batched-bench"
     script.write_text(f"#!{sys.executable}{LIKE_IK}")
