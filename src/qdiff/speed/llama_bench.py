@@ -138,8 +138,9 @@ class BatchedBench(Peer):
     def _switches(self) -> list[list[Setting]]:
         """Flash attention, one KV cache for all sequences or one for each, and repacking."""
         on_cpu = not self.workload.on_gpu
+        has_values = bool(re.search(r"--flash-attn (\[|\(auto\|)on", self._help))
         switches: list[tuple[bool, list[Setting]]] = [
-            (bool(re.search(r"--flash-attn (\[|\(auto\|)on", self._help)), [("-fa", "on"), ("-fa", "off")]),
+            (has_values, [("-fa", "on"), ("-fa", "off")]),
             ("-kvu" in self._flags, [(), ("-kvu",)]),
             (on_cpu and "--no-repack" in self._flags, [(), ("--no-repack",)]),
             (on_cpu and "-rtr" in self._flags, [(), ("-rtr",)]),

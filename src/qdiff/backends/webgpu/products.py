@@ -130,7 +130,8 @@ def _products(
     def configure(own_rows: list[int], step: Step) -> tuple[Options, Grid]:
         tile, count, rows = spread(step, own_rows)
         groups = sum(ceil_div(each, tile.lanes * tile.rows) for each in rows)
-        return fixed | vars(tile.for_matrix(sum(rows), ceil_div(columns, CHUNK))), (count, groups, 1)
+        fitted = tile.for_matrix(sum(rows), ceil_div(columns, CHUNK))
+        return fixed | vars(fitted), (count, groups, 1)
 
     matrices = [planner.matrices[result.op.weights] for result in results]
     for pieces in zip(*(matrix.pieces for matrix in matrices), strict=True):
