@@ -129,3 +129,12 @@ def test_the_label_survives_any_speed_and_a_narrow_terminal(seeded):
 def test_bad_input_is_named(seeded, arguments, message):
     with pytest.raises(qdiff.QdiffError, match=message):
         qdiff.bench(seeded(), **SMALL, **arguments)
+
+
+@needs_posix
+def test_a_peer_that_aborts_is_quoted_without_its_stack(seeded, tmp_path):
+    peer, logged = tmp_path / "llama-bench", "loading\nCUDA error\nlibggml.so(+0x1)[0x7f1]\nb[0x2]"
+    peer.write_text(f"#!{sys.executable}\nraise SystemExit({logged!r})")
+    peer.chmod(0o755)
+    with pytest.raises(qdiff.QdiffError, match=r"failed \(CUDA error\)"):
+        qdiff.bench(seeded(), against=[peer], **SMALL)

@@ -15,6 +15,7 @@ from qdiff.errors import QdiffError
 
 BATCHED = "llama-batched-bench"
 # Its table has PP, TG, B, N_KV, T_PP, S_PP, T_TG and S_TG, and more.
+STACK_FRAME = re.compile(r"^.*\[0x[0-9a-f]+\]$", re.MULTILINE)  # ggml prints them as it aborts.
 BATCHED_ROW = re.compile(
     r"^(?:\|[^|\n]*){2}\| *(\d+) (?:\|[^|\n]*){4}\| *([\d.]+) \|", re.MULTILINE
 )
@@ -86,7 +87,8 @@ class Peer:
             ) from None
         # ik_llama.cpp's llama-batched-bench fails after its help, and logs its table.
         if done.returncode and not (flags == ("--help",) and done.stdout):
-            reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            logged = STACK_FRAME.sub("", done.stderr.decode(errors="replace"))
+            reason = logged.strip().rpartition("\n")[2]
             raise QdiffError(f"{self.path} failed ({reason}). Check that it runs this model.")
         return (done.stdout or done.stderr).decode(errors="replace")
 
