@@ -3,7 +3,8 @@
     python benchmarks/speculation.py MODEL [--draft MODEL] [--setup exact@cuda]
 
 A time is that of a whole `generate`, with its prompt and its digest, on a model that has learned
-nothing yet and has nothing cached. The two take turns, and a figure is the median.
+nothing yet and has nothing cached. The two take turns, and a figure is the median. A first round is
+not timed: in it a GPU compiles and plans each size of step.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import time
 
 import qdiff
 from qdiff.engine.draft import Draft
+from qdiff.engine.model import Model
 from qdiff.engine.speculation import Speculator
 
 CODE = """def read_scores(path):
@@ -47,11 +49,12 @@ TASKS = {
 
 
 def generate(loaded, speculates, ids, sampling, count):
-    model = loaded.under(loaded.setup)
+    model = Model(loaded.runner)
     if speculates:
         draft = loaded.scheduler.speculator.draft
         draft = draft and Draft(draft.runner, model.runner, None)
-        model.scheduler.speculator = Speculator(model.scheduler.cache.is_recurrent, draft)
+        is_recurrent = model.scheduler.cache.is_recurrent
+        model.scheduler.speculator = Speculator(is_recurrent, draft, model.setup.device)
     start = time.perf_counter()
     result = model.generate(ids, count, sampling=sampling, digest=True)
     return time.perf_counter() - start, result, model.scheduler.speculator
@@ -68,16 +71,14 @@ def main():
     args = parser.parse_args()
 
     loaded = qdiff.load(args.model, args.setup, threads=args.threads, draft=args.draft)
-    for rows in range(1, 17):  # A GPU compiles and plans each size of step at its first use.
-        loaded.logits(range(rows))
     print("| task | prompt | tokens | right guesses | seconds | speculating | ratio |")
     for name, (text, sampling) in TASKS.items():
         ids = qdiff.build_prompt(loaded.file, loaded.tokenizer, text=text).ids
         seconds, results = {False: [], True: []}, []
-        for _ in range(args.rounds):
+        for turn in range(1 + args.rounds):
             for speculates, taken in seconds.items():
                 took, result, speculator = generate(loaded, speculates, ids, sampling, args.tokens)
-                taken.append(took)
+                taken += [took] if turn else []
                 results.append(result)
         if any(other != result for other in results):
             raise SystemExit(f"{name}: the digests differ")

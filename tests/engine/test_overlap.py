@@ -1,16 +1,14 @@
 """A step that starts before the last one's tokens are handed out changes none of them."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.backends import DEVICES, backend_for, model_on
-from support.guessing import Oracle
+from support.guessing import Oracle, start_on_cpu
 
 from qdiff import QdiffError, Sampling
 from qdiff.backends.cpu.backend import CpuProgram
-from qdiff.backends.drawing import draw_on_host
 from qdiff.engine import steps
 from qdiff.engine.generation import collect
 from qdiff.engine.model import Model
@@ -18,14 +16,6 @@ from qdiff.numerics.digest import step_hash
 
 STEM = [(7 * i * i + 3 * i + 11) % 500 for i in range(140)]
 STOPS = range(0, 517, 29)
-
-
-def start_on_cpu(program, inputs, segments, draws, hashed, late):
-    """As a GPU's queue does, it runs the steps in the order of their starts."""
-    if (replaced := late()) is None:
-        return None
-    drawn = draw_on_host(program.run(inputs | replaced, segments)["logits"], draws, hashed)
-    return SimpleNamespace(tokens=lambda: drawn.tokens, hashes=lambda: drawn.hashes)
 
 
 @pytest.fixture(params=[target for target in DEVICES if target != "webgpu"])

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from support.backends import DEVICES, backend_for, model_on
 from support.command_line import qdiff as command
-from support.guessing import Clock, Oracle
+from support.guessing import Clock, Oracle, start_on_cpu
 from support.server.serving import serving
 
 import qdiff
 from qdiff import QdiffError, Sampling
+from qdiff.backends.cpu.backend import CpuProgram
 from qdiff.engine.draft import Draft
 from qdiff.engine.repeats import Repeats
 from qdiff.engine.runner import Runner
@@ -36,9 +37,15 @@ def plain(seeded):
     return qdiff.load(seeded(SMALL), threads=1, speculate=False)
 
 
-def priced(clock, path, row=0.05, draft=None, draft_step=0.1):
+@pytest.fixture(params=["in turn", "started early"])
+def stepping(request, monkeypatch):
+    if request.param == "started early":
+        monkeypatch.setattr(CpuProgram, "start", start_on_cpu, raising=False)
+
+
+def priced(clock, path, row=0.05, draft=None, draft_step=0.1, planning=0):
     model = qdiff.load(path, threads=1, draft=draft)
-    clock.charge(model.runner, 1, row)
+    clock.charge(model.runner, 1, row, planning)
     if draft:
         model.scheduler.speculator.draft.share = draft_step
         clock.charge(model.scheduler.speculator.draft.runner, draft_step, draft_step * row)
@@ -63,7 +70,7 @@ def test_right_and_wrong_guesses_leave_the_digest(target, shape, seeded, rng):
 
 @pytest.mark.parametrize("shape", [SMALL, "lfm2"])
 @pytest.mark.parametrize("target", DEVICES)
-def test_a_model_that_drafts_for_itself_is_always_right(target, shape, seeded, clock):
+def test_a_model_that_drafts_for_itself_is_always_right(target, shape, seeded, clock, stepping):
     model = model_on(backend_for(target, 1), seeded(shape))
     prompts, samplings = [IDS, IDS[:3]], [WARM, Sampling(2.0)]
     expected = model.generate_batch(prompts, 24, sampling=samplings, **HOW)
@@ -136,21 +143,23 @@ def test_repeats_are_guessed_from_the_longest_match():
     assert repeats.guesses(tokens, 3) == [5, 6, 9]
 
 
-def test_a_text_that_repeats_takes_few_steps(plain, seeded, clock):
-    model = priced(clock, seeded(SMALL))
+@pytest.mark.parametrize(("device", "planning"), [("cpu", 0), ("cuda", 30)])
+def test_a_text_that_repeats_takes_few_steps(plain, seeded, clock, stepping, device, planning):
+    model = priced(clock, seeded(SMALL), planning=planning)
+    model.scheduler.speculator = Speculator(False, device=device)
     expected = plain.generate(IDS, 100, sampling=ONE_TOKEN, **HOW)
     assert model.generate(IDS, 100, sampling=ONE_TOKEN, **HOW) == expected
     assert model.scheduler.steps < 20
 
 
-def test_it_backs_off_where_rows_are_dear(seeded, clock):
+def test_it_backs_off_where_rows_are_dear(seeded, clock, stepping):
     model = priced(clock, seeded(SMALL), row=1.2)
     model.generate(IDS[:1], 400, sampling=ONE_TOKEN)
     assert model.scheduler.speculator.guessed
     assert clock.now < 400 * 1.05
 
 
-def test_it_backs_off_where_repeats_mislead(seeded, clock):
+def test_it_backs_off_where_repeats_mislead(seeded, clock, stepping):
     model = priced(clock, seeded(SMALL), row=0.3)
     four_tokens = Sampling(50.0, logit_bias=dict.fromkeys(range(9, 13), 10**4))
     model.generate(IDS[:1], 400, sampling=four_tokens)

@@ -1,9 +1,20 @@
 """Speculation that does not depend on the real clock."""
 
+from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
-from qdiff.engine import draft, scheduler
+from qdiff.backends.drawing import draw_on_host
+from qdiff.engine import draft, scheduler, steps
 from qdiff.engine.speculation import Speculator
+
+
+def start_on_cpu(program, inputs, segments, draws, hashed, late):
+    """A GPU's `start`. As its queue does, this runs the steps in the order of their starts."""
+    if (replaced := late()) is None:
+        return None
+    drawn = draw_on_host(program.run(inputs | replaced, segments)["logits"], draws, hashed)
+    return SimpleNamespace(tokens=lambda: drawn.tokens, hashes=lambda: drawn.hashes)
 
 
 class Oracle(Speculator):
@@ -28,15 +39,18 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now, self._patch = 0.0, monkeypatch
-        for module in scheduler, draft:
+        for module in scheduler, steps, draft:
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
-    def charge(self, runner, step, row):
-        """A step takes `step`, and each row after its first `row` more."""
-        draw = runner.draw
+    def charge(self, runner, step, row, planning=0):
+        """A step takes `step`, each further row `row`, and a size's first two uses `planning`."""
+        uses = Counter()
 
-        def charged(feeds, *arguments, **keywords):
-            self.now += step + row * (sum(len(feed.ids) for feed in feeds) - 1)
-            return draw(feeds, *arguments, **keywords)
+        def charged(run, feeds, *arguments, **keywords):
+            rows = sum(len(feed.ids) for feed in feeds)
+            uses[rows] += 1
+            self.now += step + row * (rows - 1) + planning * (uses[rows] <= 2)
+            return run(feeds, *arguments, **keywords)
 
-        self._patch.setattr(runner, "draw", charged)
+        for name in "draw", "start":
+            self._patch.setattr(runner, name, partial(charged, getattr(runner, name)))

@@ -2,24 +2,25 @@
 
 from collections import deque
 
-SAMPLES = 4  # The least of these counts: noise only adds, and so does a GPU's planning.
+SAMPLES = 4  # The least of these counts, since noise only adds.
 PERIOD = 128  # Steps. A size that goes unused for so long is forgotten, and may be tried again.
 ROW_SHARE = 0.15  # What a further row is taken to add to a step of one, before that is measured.
 
 
 class Costs:
-    def __init__(self) -> None:
-        self.measured: dict[int, float] = {}  # Seconds, once there are two samples.
+    def __init__(self, device: str) -> None:
+        # Steps of a size that say little of it. A GPU plans in one, and records in the next.
+        self._first_uses = 1 if device == "cpu" else 2
+        self.measured: dict[int, float] = {}  # Seconds, once a size is past its first uses.
         self._samples: dict[int, deque[float]] = {}
         self._used: set[int] = set()
         self._steps = 0
 
     def note(self, rows: int, seconds: float) -> None:
-        if samples := self._samples.get(rows):
-            samples.append(seconds)
+        samples = self._samples.setdefault(rows, deque(maxlen=SAMPLES))
+        samples.append(seconds)
+        if len(samples) > self._first_uses:
             self.measured[rows] = min(samples)
-        else:
-            self._samples[rows] = deque([seconds], SAMPLES)
         self._used.add(rows)
         self._steps += 1
         if not self._steps % PERIOD:

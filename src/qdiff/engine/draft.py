@@ -44,7 +44,7 @@ class Draft:
         self.runner = runner
         runner.program(graph := runner.graph())
         self.cache = KvCache(runner.backend.new_pool(graph), graph, cache_tokens)
-        self.costs = Costs()
+        self.costs = Costs(runner.setup.device)
         self.share = runner.step_bytes() / target.step_bytes()  # Of the model's time, as a guess.
         # The larger of a family often has more padding after its last token.
         self._last_id = min(runner.architecture.vocabulary, target.architecture.vocabulary) - 1

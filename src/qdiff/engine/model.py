@@ -80,7 +80,8 @@ def load(
     loaded = Model(runner, context, cache_tokens)
     if speculate and setup.is_exact:
         drafter = Draft(drafts[0], runner, cache_tokens) if drafts else None
-        loaded.scheduler.speculator = Speculator(loaded.scheduler.cache.is_recurrent, drafter)
+        is_recurrent = loaded.scheduler.cache.is_recurrent
+        loaded.scheduler.speculator = Speculator(is_recurrent, drafter, loaded.setup.device)
     return loaded
 
 

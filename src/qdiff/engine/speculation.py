@@ -27,8 +27,8 @@ Guesses = Mapping[Request, list[int]]
 
 
 class Speculator:
-    def __init__(self, is_recurrent: bool, draft: Draft | None = None) -> None:
-        self.draft, self.costs = draft, Costs()
+    def __init__(self, is_recurrent: bool, draft: Draft | None = None, device: str = "cpu") -> None:
+        self.draft, self.costs = draft, Costs(device)
         self.guessed = self.accepted = 0
         self._is_recurrent = is_recurrent
         self._repeats: dict[Request, Repeats] = {}

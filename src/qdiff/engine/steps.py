@@ -19,7 +19,7 @@ class Underway:
 
     feeds: Feeds
     flight: Flight
-    began: float = field(default_factory=time.perf_counter)
+    began: float = field(default_factory=lambda: time.perf_counter())
 
     def rows(self) -> list[Row]:
         tokens, hashes = self.flight.tokens(), self.flight.hashes()
