@@ -3,6 +3,7 @@
 import pytest
 from support import llama_cpp, ollama
 from support.diagnosis import TOKENS, judge_for
+from support.texts import paragraphs
 
 import qdiff
 from qdiff.capture import Server
@@ -96,6 +97,14 @@ def test_an_epsilon_is_settled_where_the_prompt_may_run_in_floats(smol, epsilon,
         run = engine.run(QUESTION, 24)
     found = judge_for(smol("Q8_0")).diagnose(run)
     assert (found.verdict, "norm-epsilon" in found.causes) == (verdict, verdict == "bug")
+
+
+def test_an_epsilon_is_named_where_every_token_may_run_in_floats(smol):
+    flags = "--override-kv llama.attention.layer_norm_rms_epsilon=float:1e-6"
+    tokens = qdiff.load(smol("Q4_0")).tokenizer.encode(" ".join(paragraphs()[:2]))[:64]
+    with llama_cpp.engine(smol("Q4_0"), flags) as engine:
+        run = engine.run(tokens, 0)
+    assert outcome(judge_for(smol("Q4_0")).diagnose(run)) == ("bug", ("norm-epsilon",))
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,9 @@ MIX_GAIN = 0.03  # What a second rounding must add to the correlation.
 # Correct engines correlate with their rounding at 0.2 to 0.6, or at 0.7 or more if it is steady.
 # Bugs do at 0, give or take 0.09.
 CORRELATED, CORRELATED_STEADY = 0.2, 0.4
+# Among so many coarse roundings, one reaches 0.26 with a bug of its size. Under this correlation a
+# cache, which has 0.55 or more, is not expected. FP8 activations have 0.2, so bugs are tried too.
+FIRM = 0.35
 HINT = 0.75  # The share of those correlations that leaves a doubt.
 # Correlation times ratio: no more of an error can come from a rounding than that rounding gives.
 MOST_SLOPE = 1.5
@@ -112,6 +115,7 @@ LEAST_LIKENESS = 0.06  # Its share even so. Two models that are broken in other 
 # A fitted amount may leave this much over the noise, for each part of the error that it explains.
 # Or this ratio of squares, which is a correct engine's.
 LEFT_OVER, SNUG = 0.25, 1.04
+FLAT = 0.5  # Logits are flat if their own spread is under this share of their error.
 LEAST_ROWS = 4  # Fewer name only a fault that explains nearly all.
 LEAST_PROMISE = 0.2  # The share from which a fault is tried out of turn, and listed as a candidate.
 NARROWING_GAIN = 1.1  # Fewer calls or layers must raise that share by this factor.
@@ -130,16 +134,20 @@ STEP_GAIN, SETTLED_SLOPE = (3.0, 0.01), 0.003
 
 CLEAR = 2.5  # Times 8-bit noise: an error that a few rows show as well as many.
 TIED = 0.9  # The share of the best variant's promise from which later rows must decide.
+QUICK_SHARE = 0.2  # Of 8-bit noise: the least error that is sought with 16-bit activations.
+CALLS_RATIO = 1.5  # A fault is tried in fewer calls if it leaves so much more of all rows.
+SPARED = 0.25  # Position 0 is spared if its error is under this share of a typical row's.
 LAYER_ALIGNMENT = 0.2  # The correlation with a layer's absence, from which faults are tried in it.
+LAYER_GAIN = 1.2  # A fault that is so much more like the error there gets its own set of layers.
 RUINOUS = 0.3  # The least error of misread weights, over the logits' spread.
 
 # Retracing position 0
 
 # The largest relative change of a value, in the first replica and the last: float32's own error.
-PERTURBATIONS = 1.5e-7, 1e-6
+PERTURBATIONS = 1e-7, 7e-7
 # Rows took one path if they are within this share of the rounding's error, or so many times
 # float32's. Rows whose paths part early differ by a tenth of the rounding's error or more.
-SAME_PATH = 1e-3, 2.5
+SAME_PATH = 0.02, 2.5
 TRACEABLE = 10.0  # Times float32's error at position 0: the least that may be put down to a bug.
 
 # Tokens

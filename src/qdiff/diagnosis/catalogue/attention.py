@@ -10,7 +10,7 @@ import numpy as np
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.fixes import OTHER_KERNELS, Fix
 from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault, rarely
-from qdiff.diagnosis.emulation.attention import attention, grouped
+from qdiff.diagnosis.emulation.attention import attention, grouped, softmax
 from qdiff.diagnosis.emulation.forward import Forward
 from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.graph import Attention, Scale, Scan, SoftCap
@@ -51,7 +51,13 @@ def attention_scale(conditions: Conditions) -> Iterator[Variant]:
     usual = 1 / true, true, width**-0.5 / true, 0.5**0.5, 2**0.5, ops[0].head_size ** -0.5 / true
     yield from map(factor.at, usual)
     # The root on both sides, or on neither; the root of it; a factor where a divisor was meant.
-    yield from rarely(map(factor.at, (0.5, 2, true**-0.5, true**2, true**-2)))
+    yield from rarely(map(factor.at, (0.5, 2, 4, true**-0.5, true**2, true**-2)))
+    negated = partial(factor.change, -1)
+    by_depth = partial(
+        Forward.alter, kind=Attention, alter=lambda op: replace(op, scale=op.scale / (op.layer + 1))
+    )
+    for words, change in (("negated", negated), ("divided by their layer's number", by_depth)):
+        yield from rarely([Variant(words, f"attention's scores {words}", change)])
 
 
 @fault(
@@ -118,6 +124,15 @@ def _masks_ahead(conditions: Conditions) -> Iterator[Variant]:
         "masked scores set to 0": {"future": np.zeros_like},
         "a mask of ones and zeros added to the scores": {"future": lambda x: x - 1},
         "a mask that lowers scores by only 10": {"future": lambda x: x - 10},
+        "a mask that is ignored but for its first row": {
+            "mask": lambda q, k: k <= conditions.call_starts[q]
+        },
+        **{
+            f"no mask within tiles of {size}": {
+                "mask": lambda q, k, size=size: (k // size <= q // size) & (k < ends[q])
+            }
+            for size in (4, 8, 16, 32)
+        },
         "a transposed causal mask": {
             "mask": lambda q, k: (k < conditions.call_starts[q]) | ((k >= q) & (k < ends[q]))
         },
@@ -132,7 +147,8 @@ def _hidden_tokens(conditions: Conditions) -> Iterator[Variant]:
     def hiding(words: str, hidden: Callable[[Integers, Integers], Any]) -> Variant:
         return _variant((words, calls), words, mask=lambda q, k: (k <= q) & ~hidden(q, k))
 
-    calls, starts = conditions.calls, conditions.call_starts
+    calls, starts, ends = conditions.calls, conditions.call_starts, conditions.call_ends
+    before = np.append(0, starts)
     own = hiding("a mask that hides each query's own token", lambda q, k: k == q)
     first = hiding("the first token hidden", lambda q, k: k == 0)
     alone = hiding("earlier calls hidden", lambda q, k: k < starts[q])
@@ -145,6 +161,14 @@ def _hidden_tokens(conditions: Conditions) -> Iterator[Variant]:
         yield from (variant.within(Scope(edge)) for variant in (own, first, alone, corner))
 
     yield from rarely((first, hiding("the previous token hidden", lambda q, k: k == q - 1)))
+
+    for size in (8, 16, 32):
+        words = f"the keys past the last whole tile of {size} hidden"
+        tiles = hiding(words, lambda q, k, size=size: k >= ends[q] // size * size)  # type: ignore[misc]
+        words = f"attention within blocks of {size}"
+        blocks = hiding(words, lambda q, k, size=size: k < q - q % size)  # type: ignore[misc]
+        yield from rarely((tiles, blocks))
+    yield from rarely([hiding("all but the last call hidden", lambda q, k: k < before[starts[q]])])
 
     def from_position(at: int) -> Iterator[Variant]:
         yield hiding(f"the tokens before position {at} hidden", lambda q, k: k < at)
@@ -225,6 +249,12 @@ def _wrong_heads(ops: Sequence[Attention]) -> Iterator[Variant]:
         "groups that start one head late": lambda h, size, count: (h + size - 1) // size,
         "groups of half the size": lambda h, size, count: h // max(size // 2, size % 2 * 2, 1),
         "groups of twice the size": lambda h, size, count: h // (2 * size),
+        "groups that are one head too large": lambda h, size, count: h // (size + 1),
+        "groups of half the size, and the last key/value head for the rest": (
+            lambda h, size, count: (h // max(size // 2, size % 2 * 2, 1)).clip(0, count - 1)
+        ),
+        "the key/value head taken by a mask of bits": lambda h, size, count: h & (count - 1),
+        "query heads tiled over the size of a group": lambda h, size, count: h % size,
         "groups as large as their count": lambda h, size, count: h // count,
         "no groups, and the last key/value head for the rest": (
             lambda h, size, count: h.clip(0, count - 1)
@@ -239,7 +269,8 @@ def _wrong_heads(ops: Sequence[Attention]) -> Iterator[Variant]:
         yield replace(_variant(words, words, kv_heads=wrong), rare=index > 1)
         if not index:
             keys = _variant("keys", f"{words}, for keys", kv_heads=wrong, value_heads=grouped)
-            yield from rarely((keys, _variant("values", f"{words}, for values", value_heads=wrong)))
+            yield keys
+            yield from rarely([_variant("values", f"{words}, for values", value_heads=wrong)])
 
 
 @fault(
@@ -273,13 +304,25 @@ def soft_cap(conditions: Conditions) -> Iterator[Variant]:
         yield Variant("uncapped", "no soft caps", lambda forward: scores(logits(forward)), True)
 
 
-@fault("softmax-precision", Fix("Keep the softmax's sum in float32.", **OTHER_KERNELS), faint=True)
+@fault(
+    "softmax-precision",
+    Fix("Keep the softmax and its sum in float32.", **OTHER_KERNELS),
+    faint=True,
+)
 def softmax_precision(conditions: Conditions) -> Iterator[Variant]:
     for rounding, name in ((BFLOAT, "BF16"), (HALF, "f16")):
         for whole, words in ((False, "softmax's sum kept in"), (True, "softmax in")):
-            softmax = partial(_narrow_softmax, rounding=rounding, whole=whole)
-            variant = _variant(("softmax", rounding, whole), f"the {words} {name}", softmax=softmax)
+            narrow = partial(_narrow_softmax, rounding=rounding, whole=whole)
+            variant = _variant(("softmax", rounding, whole), f"the {words} {name}", softmax=narrow)
             yield replace(variant, subtle=not whole or rounding is BFLOAT, rough=True)
+    # Not probabilities in f16, which correct engines multiply with their f16 values.
+    for words, narrowed in (
+        ("scores in BF16", lambda x: softmax(BFLOAT.floats(x))),
+        ("scores in f16", lambda x: softmax(HALF.floats(x))),
+        ("probabilities in BF16", lambda x: BFLOAT.floats(softmax(x))),
+    ):
+        variant = _variant(words, f"attention's {words}", softmax=narrowed)
+        yield replace(variant, rare=True, rough=True)
 
 
 def _narrow_softmax(scores: Floats, rounding: FloatRounding, whole: bool) -> Floats:

@@ -1,4 +1,4 @@
-"""Bugs that have no name among the causes. They are tried so that no cause takes their blame."""
+"""Bugs that are much like others. They are tried so that no cause takes their blame."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,17 +7,22 @@ from functools import partial
 import numpy as np
 
 from qdiff.arrays import Floats, Integers
+from qdiff.diagnosis.catalogue import rope
+from qdiff.diagnosis.catalogue.attention import attention_scale
 from qdiff.diagnosis.catalogue.fixes import RECORD_TAPS
-from qdiff.diagnosis.catalogue.rope import angles_by
-from qdiff.diagnosis.catalogue.variants import Conditions, Parameter, Variant, fault
+from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Parameter, Variant, fault
 from qdiff.diagnosis.emulation.forward import Forward, split_tap
 from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.graph import Add, AddScaled, Attention, Node, Scale
+from qdiff.numerics.rotation import yarn_gain
+
+YARN_FACTORS, YARN_CONTEXTS = (2, 4, 8, 16, 32, 40), (1024, 2048, 4096, 8192, 32768)
+GAIN_SLACK = 0.06  # By how much YaRN's frequencies can move the scale that is fitted in its place.
 
 
 @fault("other", RECORD_TAPS)
 def lookalike(conditions: Conditions) -> Iterator[Variant]:
-    """They are like a scaling of RoPE, a smaller scale on the scores, and a scale on the norms."""
+    """They have no name, and are like a scaling of RoPE, or a scale on scores or on norms."""
 
     def fast_half(positions: Integers, frequencies: Floats) -> Floats:
         pairs = frequencies.shape[-1]
@@ -26,7 +31,7 @@ def lookalike(conditions: Conditions) -> Iterator[Variant]:
     def capped(cap: float, forward: Forward) -> Forward:
         return forward.alter(Attention, partial(replace, cap=cap))
 
-    change = partial(Forward.with_angles, angles=angles_by(fast_half))
+    change = partial(Forward.with_angles, angles=rope.angles_by(fast_half))
     yield Variant("fast half", "RoPE on only half of its pairs", change)
     if not any(op.cap for op in conditions.ops(Attention)):
         yield Parameter("cap", 300, "attention's scores capped at {}", capped).at(30)
@@ -36,6 +41,35 @@ def lookalike(conditions: Conditions) -> Iterator[Variant]:
 def _scaled(by: float, forward: Forward) -> Forward:
     forward = forward.alter(AddScaled, lambda op: replace(op, inner=op.inner * by))
     return forward.alter(Add, lambda _: AddScaled(by))
+
+
+def mimics(fault: Fault, found: Variant, conditions: Conditions) -> Iterator[tuple[Fault, Variant]]:
+    """Rare faults of RoPE that a fitted amount of another fault explains almost as well."""
+    if not (found.parameter and (rotations := rope.rotations_of(conditions))):
+        return
+
+    def yarns(factor: float, with_gain: bool) -> Iterator[tuple[Fault, Variant]]:
+        for context in YARN_CONTEXTS:
+            yield rope.rope_scaling, rope.yarn_factor(rotations[0], context, with_gain).at(factor)
+
+    true = found.parameter.true
+    if fault is attention_scale:  # YaRN's gain is most of its effect.
+        for factor in YARN_FACTORS:
+            if abs(yarn_gain(factor) ** 2 / found.value - 1) < GAIN_SLACK:
+                yield from yarns(factor, with_gain=True)
+    elif fault is rope.rope_base and found.value > true**1.5:
+        change = partial(Forward.with_angles, angles=rope.angles_by(_as_a_smaller_head))
+        yield lookalike, Variant("half a head", "RoPE for heads of half the size", change)
+    elif fault is rope.rope_base and found.value > true:
+        yield from yarns(4, with_gain=False)
+    elif found.parameter.name == "stretch" and found.value < 0.1:
+        yield rope.rope_position, rope.UNROTATED
+
+
+def _as_a_smaller_head(positions: Integers, frequencies: Floats) -> Floats:
+    kept = frequencies[..., ::2]
+    padded: Floats = np.pad(kept, ((0, 0), (0, frequencies.shape[-1] - kept.shape[-1])))
+    return padded * positions
 
 
 def missing_layers(conditions: Conditions) -> Iterator[Variant]:

@@ -15,7 +15,7 @@ from qdiff.diagnosis.emulation.forward import Angles, Forward
 from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.families.forward import angle_inputs
 from qdiff.graph import Rope
-from qdiff.numerics.rotation import Rotation, Yarn
+from qdiff.numerics.rotation import Rotation, Yarn, yarn_gain
 from qdiff.numerics.rounding import BFLOAT, HALF, FloatRounding
 
 LONG = 128  # The tokens from which angles in f16 can be told from 8-bit noise.
@@ -45,11 +45,17 @@ def narrow_angles(operands: FloatRounding | None, result: FloatRounding | None) 
     return angles_by(product)
 
 
-def _rotations(conditions: Conditions) -> list[Rotation]:
+def rotations_of(conditions: Conditions) -> list[Rotation]:
     """The rotations in use. The one for the whole context is first."""
     architecture = conditions.model.architecture
     full = {layer.rotation for layer in architecture.layers if layer.window is None}
     return sorted(angle_inputs(architecture), key=lambda rotation: rotation not in full)
+
+
+def _in_queries_or_keys(variant: Variant) -> Iterator[Variant]:
+    for part, whose in (("rope_q", "queries"), ("rope_k", "keys")):
+        change = partial(Forward.only, part=part, change=variant.unscoped)
+        yield Variant((variant.key, part), f"{variant.what}, in the {whose} alone", change)
 
 
 @fault(
@@ -64,7 +70,7 @@ def _rotations(conditions: Conditions) -> list[Rotation]:
     fluent=True,
 )
 def rope_base(conditions: Conditions) -> Iterator[Variant]:
-    if not (rotations := _rotations(conditions)):
+    if not (rotations := rotations_of(conditions)):
         return
     main, *others = rotations
     base = Parameter(
@@ -79,7 +85,10 @@ def rope_base(conditions: Conditions) -> Iterator[Variant]:
     yield base.at(main.base / 2, subtle=True)
     yield from map(base.at, (1e4, 1e6))  # The usual defaults.
     yield from (base.at(main.base * by) for by in (0.1, 10, 0.01, 0.001, 100))
-    yield from rarely(map(base.at, (main.base**2, 10)))  # The exponent doubled.
+    # The exponent doubled, halved, or over the model's width; a base that f16 cannot hold.
+    exponents = 2, 0.5, main.head_size / conditions.model.architecture.width
+    yield from rarely(map(base.at, (*(main.base**x for x in exponents), 10, 1e38)))
+    yield from rarely(_in_queries_or_keys(base.at(1e4 if main.base != 1e4 else 1e6)))
     for one in {rotation.base for rotation in rotations} if others else ():
         words = f"one RoPE base of {one:,.0f} for sliding and full layers alike"
         change = partial(Forward.rotate, alter=partial(replace, base=one))
@@ -98,7 +107,7 @@ def rope_base(conditions: Conditions) -> Iterator[Variant]:
     fluent=True,
 )
 def rope_scaling(conditions: Conditions) -> Iterator[Variant]:
-    if not (rotations := _rotations(conditions)):
+    if not (rotations := rotations_of(conditions)):
         return
 
     def unscaled(rotation: Rotation) -> Rotation:
@@ -119,15 +128,16 @@ def rope_scaling(conditions: Conditions) -> Iterator[Variant]:
     )
     yield scale.at(0.9, subtle=True)
     yield from map(scale.at, (0.5, 0.25, 0.125, 0.75, 1.5, 2, 4))
-    yield from rarely(map(scale.at, (1 / 32, 3, 8)))
+    yield from rarely(map(scale.at, (1 / 16, 1 / 32, 3, 8)))
+    for by in (2, 4):
+        yield from rarely(_in_queries_or_keys(scale.at(1 / by)))
+        words = f"positions divided by {by} as integers"
+        yield from rarely([_moved(words, words, lambda at, by=by: at // by)])  # type: ignore[misc]
     yield from _uneven_scalings(rotations[0], conditions.model.architecture.context)
 
 
 def _uneven_scalings(main: Rotation, context: int) -> Iterator[Variant]:
     """Scalings that spare the fast frequencies, where the file asks for none or for another."""
-
-    def by_yarn(original: int, stretch: float, forward: Forward) -> Forward:
-        return forward.rotate(partial(replace, stretch=stretch, yarn=Yarn(original)))
 
     def as_llama_3(original: float, forward: Forward) -> Forward:
         def divided(r: Rotation) -> Rotation:
@@ -138,12 +148,22 @@ def _uneven_scalings(main: Rotation, context: int) -> Iterator[Variant]:
         return forward.rotate(divided)
 
     for original in [main.yarn.original_context] if main.yarn else [context, context // 4]:
-        words = f"YaRN with a factor of {{}} over {original:,} positions"
-        factor = Parameter(words, main.stretch, words, partial(by_yarn, original), least=2)
-        yield from rarely([factor.at(4 * main.stretch)])
+        yield from rarely(
+            yarn_factor(main, original, x).at(4 * main.stretch) for x in (True, False)
+        )
     words = "the slow frequencies stretched as in Llama 3, past {} positions"
     length = Parameter("Llama 3", math.tau * 4 * main.base, words, as_llama_3)
     yield from rarely((length.at(8192, subtle=not main.divisors), length.at(512)))
+
+
+def yarn_factor(main: Rotation, original: int, with_gain: bool) -> Parameter:
+    def change(stretch: float, forward: Forward) -> Forward:
+        yarn = Yarn(original, gain=1.0 if with_gain else 1 / yarn_gain(stretch))
+        return forward.rotate(partial(replace, stretch=stretch, yarn=yarn))
+
+    words = f"YaRN with a factor of {{}} over {original:,} positions"
+    words += " and no gain" * (not with_gain)
+    return Parameter(words, main.stretch, words, change, least=2)
 
 
 @fault(
@@ -161,15 +181,14 @@ def rope_pairing(conditions: Conditions) -> Iterator[Variant]:
     true = ops[0].pairing
     wrong = "halves" if true == "neighbours" else "neighbours"
     change = partial(Forward.alter, kind=Rope, alter=partial(replace, pairing=wrong))
-    yield Variant("pairing", f"{wrong} rotated where {true} were meant", change)
+    other = Variant("pairing", f"{wrong} rotated where {true} were meant", change)
+    backwards = _moved("reversed", "the two values of each pair swapped", np.negative)
+    yield other
     if true == "neighbours" and not ops[0].unrotated:
         words = "neighbours rotated after Q and K were permuted for halves"
         yield Variant("permuted", words, partial(Forward.compute, kind=Rope, function=_permuted))
-    yield _moved("reversed", "the two values of each pair swapped", np.negative)
-    for part, whose in (("rope_q", "queries"), ("rope_k", "keys")):
-        words = f"{wrong} rotated in the {whose}, where {true} were meant"
-        alone = Variant(words, words, partial(Forward.only, part=part, change=change))
-        yield from rarely([alone])
+    yield backwards
+    yield from rarely(x for both in (other, backwards) for x in _in_queries_or_keys(both))
     for words, rotate in (
         ("pairs of one layout with the angles of the other", _mislaid),
         (
@@ -177,6 +196,14 @@ def rope_pairing(conditions: Conditions) -> Iterator[Variant]:
             lambda op, _, x, t: op.ideal(x, np.roll(t, t.shape[1] // 2, 1)),
         ),
         ("a rotation without its minus sign", _unsigned),
+        ("a rotation with two minus signs", lambda op, at, x, t: _unsigned(op, at, x, _back(t))),
+        ("a rotation in place, which reads the value that it has just written", _in_place),
+        (f"{wrong} rotated backwards", lambda op, _, x, t: _other_layout(op).ideal(x, _back(t))),
+        (
+            f"{wrong} rotated with the angles of {true}",
+            lambda op, *xs: _mislaid(_other_layout(op), *xs),
+        ),
+        ("Q and K permuted once too often, and rotated as they should be", _repermuted),
     ):
         computed = partial(Forward.compute, kind=Rope, function=rotate)
         yield from rarely([Variant(words, words, computed)])
@@ -209,6 +236,24 @@ def _unsigned(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
     return _by_tables(op, x, angles, op.pairing == "halves", signs)
 
 
+def _back(angles: Floats) -> Floats:
+    return angles * np.repeat(np.array([1, -1], angles.dtype), angles.shape[1] // 2)
+
+
+def _other_layout(op: Rope) -> Rope:
+    return replace(op, pairing="halves" if op.pairing == "neighbours" else "neighbours")
+
+
+def _in_place(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
+    is_first = _straight_and_crossed(op, np.ones_like(x))[1].reshape(x.shape) < 0
+    turned = op.ideal(x, angles)
+    return np.where(is_first, turned, op.ideal(np.where(is_first, turned, x), angles))
+
+
+def _repermuted(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
+    return op.ideal(x.reshape(-1, op.head_size // 2, 2).swapaxes(1, 2).reshape(x.shape), angles)
+
+
 def _permuted(op: Rope, segment: Segment, x: Floats, angles: Floats) -> Floats:
     half = op.head_size // 2
     permuted = x.reshape(-1, half, 2).swapaxes(1, 2).reshape(x.shape)
@@ -227,6 +272,9 @@ def _moved(key: object, words: str, move: Callable[[Integers], Array], ending: s
     return Variant(key, words, partial(_move, move, ending=ending))
 
 
+UNROTATED = _moved("unrotated", "every token at position 0", np.zeros_like)
+
+
 @fault(
     "rope-position",
     Fix(
@@ -241,9 +289,10 @@ def _moved(key: object, words: str, move: Callable[[Integers], Array], ending: s
 )
 def rope_position(conditions: Conditions) -> Iterator[Variant]:
     """Scores depend only on differences of positions, so all of these start somewhere."""
-    if not _rotations(conditions):
+    if not rotations_of(conditions):
         return
     calls, starts, ends = conditions.calls, conditions.call_starts, conditions.call_ends
+    before, count = np.append(0, starts), np.repeat(np.arange(len(calls)), calls)
     offset, query_offset = (
         Parameter(
             f"offset{ending}",
@@ -262,7 +311,9 @@ def rope_position(conditions: Conditions) -> Iterator[Variant]:
         words = "positions that start at 0 in each call"
         variants.append(_moved(("restart", calls), words, lambda at: at - starts[at]))
         variants.append(_moved(("stuck", edge), "positions that stop", partial(np.minimum, edge)))
-        variants += rarely(map(offset.at, (4, -4, 10, -10, calls[0], -calls[0], 1 - edge)))
+        # A few tokens too many; a call too many; a prompt that was padded.
+        amounts = 2, -2, 4, -4, 10, -10, calls[0], -calls[0], 1 - edge, -edge % 32, -edge % 64
+        variants += rarely(map(offset.at, amounts))
         variants += rarely(
             _moved((words, edge), words, move)
             for words, move in (
@@ -273,16 +324,29 @@ def rope_position(conditions: Conditions) -> Iterator[Variant]:
             )
         )
         yield from (variant.within(Scope(edge)) for variant in variants)
+    for size in [2**power for power in range(4, 20) if 2**power < conditions.tokens][-2:]:
+        yield from rarely(  # A table that is too short.
+            _moved((words, size), f"positions that {words} at {size}", move)
+            for words, move in (
+                ("stop", partial(np.minimum, size - 1)),
+                ("wrap around", lambda at, size=size: at % size),
+            )
+        )
     for start in {0, conditions.decode or 0}:
         yield from (query_offset.at(by).within(Scope(start)) for by in (1, -1))
     words = "queries placed after their whole call"
     yield _moved(("late", calls), words, lambda at: at + ends[at] - starts[at], "rope_q")
+    yield UNROTATED
     yield from rarely(
         _moved((words, calls), words, move, ending)
         for words, move, ending in (
             ("one position for all of a call's tokens", lambda at: starts[at], ""),
             ("each call placed after its own end", lambda at: at + ends[at] - starts[at], ""),
-            ("every token at position 0", np.zeros_like, ""),
+            ("each call's start counted twice", lambda at: at + starts[at], ""),
+            ("each call placed after only the last", lambda at: at - before[starts[at]], ""),
+            ("each call one position later than the last", lambda at: at + count[at], ""),
+            ("each call one position earlier than the last", lambda at: at - count[at], ""),
+            ("each call's positions in reverse", lambda at: starts[at] + ends[at] - 1 - at, ""),
             ("every query at position 0", np.zeros_like, "rope_q"),
             ("every key at position 0", np.zeros_like, "rope_k"),
             ("queries that start at 0 in each call", lambda at: at - starts[at], "rope_q"),
@@ -308,7 +372,7 @@ def rope_precision(conditions: Conditions) -> Iterator[Variant]:
         ("angles computed in BF16", BFLOAT, BFLOAT, True),
         ("angles computed in f16", HALF, HALF, conditions.tokens > LONG),
         ("frequencies in BF16", BFLOAT, None, False),
-        ("angles rounded to BF16", None, BFLOAT, False),
+        ("angles rounded to BF16", None, BFLOAT, True),
         ("angles rounded to f16", None, HALF, False),
     ):
         change = partial(Forward.with_angles, angles=narrow_angles(operands, result))

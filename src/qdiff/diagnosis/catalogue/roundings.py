@@ -159,6 +159,10 @@ def _half(
     return KnownRounding(name, (HALF_PRECISION,), numerics, change, narrow=HALF, steady=steady)
 
 
+def _cached(name: str, numerics: Numerics) -> KnownRounding:
+    return replace(_half(name, numerics, steady=True), traceable=True)
+
+
 def _single_products(forward: Forward) -> Forward:
     """A GPU without matrix units rounds the sum after each product, not after each sixteen."""
     return forward.alter(MatMul, lambda op: replace(op, span=1) if op.half_total else op)
@@ -181,13 +185,15 @@ PROBES = tuple(
     _rule(f"probe {limit}", MatMulRule(replace(INT16, name="probe", limit=limit)))
     for limit in (1009, 1201, 1399, 1601)
 )
+# Twice as fast as float32, and 250 times as fine as 8 bits: enough for a glimpse of a large error.
+QUICK = _rule("quick", MatMulRule(INT16))
 # Four times 8-bit noise, which flips a router wherever that noise well might.
 FLIPPING = _rule("flipping", MatMulRule(replace(INT16, name="probe", limit=31)))
 
 COMMON = (
     FLOAT32,
     EXACT,
-    _half("an f16 cache", replace(F32_NUMERICS, cache="f16"), steady=True),
+    _cached("an f16 cache", replace(F32_NUMERICS, cache="f16")),
     replace(_half("f16 weights in batches", NUMERICS["candle-metal"], steady=True), quantized=True),
     _half("f16 operands in batches and an f16 cache", NUMERICS["llamacpp-metal"]),
     replace(_half("activations in the weights' float type", _CPU), quantized=False),
@@ -196,11 +202,7 @@ COMMON = (
     EIGHT_BIT,
 )
 RARE = (
-    _half(
-        "an f16 cache and queries",
-        replace(F32_NUMERICS, cache="f16", query_rounding=HALF),
-        steady=True,
-    ),
+    _cached("an f16 cache and queries", replace(F32_NUMERICS, cache="f16", query_rounding=HALF)),
     _half("f16 throughout", _rule("f16", MatMulRule(weights="f16")), partial(_throughout, HALF)),
     replace(
         _half("a BF16 cache", replace(F32_NUMERICS, cache_rounding=BFLOAT), steady=True),

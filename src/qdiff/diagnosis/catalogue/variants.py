@@ -101,6 +101,8 @@ class Variant:
     # It rounds, so an emulation shares only the systematic part of the engine's error.
     rough: bool = field(default=False, compare=False)
     rare: bool = field(default=False, compare=False)  # It is tried after all the others.
+    # It may be far under the noise, and so is sought by retracing position 0.
+    traced: bool = field(default=False, compare=False)
     # Where rows depend on later tokens: for each position, the end of those.
     reach: Integers | None = field(default=None, compare=False)
     scope: Scope = EVERYWHERE
@@ -119,7 +121,9 @@ class Variant:
 
     def under(self, key: Hashable, change: Change) -> "Variant":
         """In a pass that is changed in another way too."""
-        return Variant((self, key), self.words, lambda forward: self.change(change(forward)))
+        return Variant(
+            (self, key), self.words, lambda forward: self.change(change(forward)), reach=self.reach
+        )
 
     def within(self, scope: Scope) -> "Variant":
         return replace(self, scope=scope)
@@ -127,6 +131,10 @@ class Variant:
 
 def rarely(variants: Iterable[Variant]) -> Iterator[Variant]:
     return (replace(variant, rare=True) for variant in variants)
+
+
+def traced(variants: Iterable[Variant]) -> Iterator[Variant]:
+    return (replace(variant, traced=True) for variant in variants)
 
 
 Variants = Callable[[Conditions], Iterable[Variant]]

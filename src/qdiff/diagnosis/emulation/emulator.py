@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from qdiff.arrays import Floats
+from qdiff.arrays import Array, Floats
 from qdiff.backends import open_backend
 from qdiff.backends.interface import Cache, Program, Segment
 from qdiff.diagnosis.emulation.forward import Change, Forward
@@ -30,9 +31,11 @@ REFERENCE = NUMERICS["reference"]
 
 Call = tuple[int, int]  # The tokens of one of an engine's calls, and how many got logits.
 UNPACKED = 200_000_000  # The most weights that are kept a second time, at a byte each.
-# Passes that compute one operation in NumPy share the programs around it. Compiling those is most
-# of a small model's pass over a few tokens. So many are kept, for up to so many tokens.
-PROGRAMS, FEW_TOKENS = 64, 32
+# Passes that differ in their angles, or in what they compute in NumPy, share programs. Compiling is
+# most of a small model's pass over a few tokens. So many are kept, whole and in parts,
+# for up to so many tokens.
+PROGRAMS, FEW_TOKENS = (2, 64), 32
+_WHOLE_GRAPHS: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,12 @@ class Emulator:
         self.file, self._emulates = file, LLAMA_CPP if as_llama_cpp else None
         self._backend = open_backend(Setup(F32_NUMERICS), threads)
         self._runners: dict[Numerics, Runner] = {}
-        self._compile = lru_cache(PROGRAMS)(self._backend.compile)
+        self._programs = [lru_cache(count)(self._program) for count in PROGRAMS]
         self.architecture = self.runner(F32_NUMERICS).architecture
         self.graph = self.runner(F32_NUMERICS).graph()
         self.routers = [node.name for node in self.graph.nodes if isinstance(node.op, Route)]
         self._groups: dict[Tensor, Iterable[Groups]] = {}
-        self._is_small = sum(x.rows * x.columns for x in self.graph.matrices) < UNPACKED
+        self.is_small = sum(x.rows * x.columns for x in self.graph.matrices) < UNPACKED
         self._rotations = {name: r for r, name in angle_inputs(self.architecture).items()}
 
     @cached_property
@@ -88,8 +91,8 @@ class Emulator:
     def groups(self, matrix: Tensor) -> Iterable[Groups]:
         """A matrix's codes and scales, slab by slab. A small model's are kept."""
         slabs = (matrix.format.unpack(rows) for _, rows in matrix.slabs())
-        if matrix not in self._groups and self._is_small:
-            self._groups[matrix] = list(slabs)
+        if matrix not in self._groups and self.is_small:
+            self._groups[matrix] = list(map(_by_columns, slabs))
         return self._groups.get(matrix, slabs)
 
     def past(self, tokens: Sequence[int], count: int) -> Past:
@@ -127,9 +130,10 @@ class Emulator:
 
         cache = past.cache if past else runner.new_cache(len(tokens))
         memory, steps = dict(past.memory if past else {}), []
-        is_brief = self._is_small and len(tokens) - start <= FEW_TOKENS and numerics != REFERENCE
+        is_brief = self.is_small and len(tokens) - start <= FEW_TOKENS and numerics != REFERENCE
         for forward, end in forwards:
-            compiler = self._compile if is_brief and forward.functions else runner.backend.compile
+            kept = partial(self._kept, bool(forward.functions))
+            compiler = kept if is_brief else runner.backend.compile
             stages, end = list(_stages(forward, compiler)), end + extra
             while start < end:
                 size = min(end - start, runner.backend.step_tokens)
@@ -147,6 +151,13 @@ class Emulator:
                 steps.append({name: values[name] for name in forward.graph.outputs})
                 start += size
         return {name: np.vstack([step[name] for step in steps])[extra:] for name in steps[0]}
+
+    def _kept(self, in_parts: bool, graph: Graph) -> Program:
+        """Graphs compare by identity, and each pass makes its own."""
+        return self._programs[in_parts](graph.nodes, graph.outputs, graph.arithmetic, graph.version)
+
+    def _program(self, *fields: Any) -> Program:
+        return self._backend.compile(Graph(*fields))
 
     def _inputs(
         self, runner: Runner, forward: Forward, feed: Feed, given: Mapping[str, Floats]
@@ -167,6 +178,16 @@ class Emulator:
         return values
 
 
+def _by_columns(groups: Groups) -> Groups:
+    """The same, with each column in one piece. NumPy is slow along runs as short as a group."""
+
+    def laid(x: Array) -> Array:
+        return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 0, -1)), -1, 0)
+
+    minimums = None if groups.minimums is None else laid(groups.minimums)
+    return Groups(laid(groups.codes), laid(groups.scales), minimums)
+
+
 def has_integers(graph: Graph) -> bool:
     """Whether it rounds activations to blocks of integers."""
     return any(isinstance(node.op, Quantize) for node in graph.nodes)
@@ -180,9 +201,15 @@ def _forwards(
     for graph, count in graphs:
         end = min(end + count, tokens)
         while start < end:
-            forward = change(Forward(graph, start, first_call).for_all_tokens())
+            forward = change(Forward(_for_all_tokens(graph), start, first_call))
             start = min(forward.until or end, end)
             yield forward, start
+
+
+def _for_all_tokens(graph: Graph) -> Graph:
+    if graph not in _WHOLE_GRAPHS:
+        _WHOLE_GRAPHS[graph] = Forward(graph).for_all_tokens().graph
+    return _WHOLE_GRAPHS[graph]
 
 
 def _stages(

@@ -19,6 +19,19 @@ Angles = Callable[[Rotation, int, int], Floats]
 
 
 @dataclass(frozen=True)
+class Turning:
+    """How a RoPE gets its angles: its rotation is altered, and then they are computed."""
+
+    alterations: tuple[Callable[[Rotation], Rotation], ...] = ()
+    compute: Angles = Rotation.angles
+
+    def __call__(self, rotation: Rotation, start: int, count: int) -> Floats:
+        for alter in self.alterations:
+            rotation = alter(rotation)
+        return self.compute(rotation, start, count)
+
+
+@dataclass(frozen=True)
 class Forward:
     graph: Graph
     start: int = 0  # The position of the first token that it runs on.
@@ -26,7 +39,7 @@ class Forward:
     until: int | None = None  # From this position on, the change is asked for another pass.
     layers: frozenset[int] | None = None  # The layers that changes reach, if not all.
     part: str = ""  # They reach only the nodes that have this in their names.
-    angles: Mapping[str, Angles] = field(default_factory=dict)  # For these inputs.
+    angles: Mapping[str, Turning] = field(default_factory=dict)  # For these inputs.
     functions: Mapping[str, Function] = field(default_factory=dict)  # In place of these nodes.
     prefix: tuple[int, ...] = ()  # Tokens that are fed first, and whose rows are dropped.
     cached: frozenset[str] = frozenset()  # The nodes that round keys and values for the cache.
@@ -74,12 +87,16 @@ class Forward:
         return replace(self, functions={**self.functions, **chosen})
 
     def rotate(self, alter: Callable[[Rotation], Rotation]) -> "Forward":
-        return self.with_angles(lambda rotation, *span: alter(rotation).angles(*span))
+        return self._turn(lambda x: replace(x, alterations=(*x.alterations, alter)), "")
 
     def with_angles(self, angles: Angles, ending: str = "") -> "Forward":
         """Give other angles to each RoPE whose name has this ending."""
+        return self._turn(partial(replace, compute=angles), ending)
+
+    def _turn(self, change: Callable[[Turning], Turning], ending: str) -> "Forward":
         chosen = {name: node for name, node in self.reached(Rope).items() if name.endswith(ending)}
-        copies = {node.inputs[1]: f"{node.inputs[1]}~changed" for node in chosen.values()}
+        copies = {x.inputs[1]: f"{x.inputs[1]}~{len(self.angles)}" for x in chosen.values()}
+        turnings = {new: change(self.angles.get(old, Turning())) for old, new in copies.items()}
 
         def rewrite(node: Node) -> list[Node]:
             if node.name in chosen:
@@ -88,7 +105,7 @@ class Forward:
 
         return replace(
             self.rewrite(rewrite),
-            angles={**self.angles, **dict.fromkeys(copies.values(), angles)},
+            angles={**self.angles, **turnings},
             origins={**self.origins, **{new: self.origin(old) for old, new in copies.items()}},
         )
 

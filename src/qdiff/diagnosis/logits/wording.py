@@ -13,7 +13,7 @@ from qdiff.diagnosis.statistics.retrace import Trace
 from qdiff.diagnosis.statistics.shape import Shape
 from qdiff.diagnosis.thresholds import SIGNIFICANT
 
-DOUBTS = 3
+DOUBTS = 3, 10  # The most that are listed of one cause, and the room for all causes.
 IF_IN_DOUBT = (
     "Nothing needs fixing. To rule out smaller bugs, record taps (`qdiff capture --taps`) or run "
     "the engine in floats."
@@ -57,11 +57,11 @@ def test(found: Regression) -> str:
 
 
 def trace(found: Trace, seen: Observation) -> str:
-    bug = f" and {found.bug.words}" if found.bug else ""
+    bug = f" and {found.bugs[0].words}" if found.bugs else ""
     return (
         f"Position 0 is {seen.projection.sizes(seen.error)[0]:.2g} RMS from the reference. With "
         f"{found.rounding.name}{bug}, it is reproduced to {found.distance:.1g}"
-        f"{', which no emulated rounding does' if found.bug else ''}."
+        f"{', which no emulated rounding does' if bug else ''}."
     )
 
 
@@ -72,11 +72,12 @@ def rest(match: RoundingFit | None, size: float) -> str:
 
 
 def doubts(hypotheses: Iterable[Hypothesis]) -> tuple[str, ...]:
-    """The first few of each cause."""
+    """The first of each cause, and then the next few while there is room."""
     by_cause: dict[str, list[str]] = {}
     for hypothesis in hypotheses:
         by_cause.setdefault(hypothesis.cause, []).append(_doubt(hypothesis))
-    return tuple(words for some in by_cause.values() for words in some[:DOUBTS])
+    each = min(DOUBTS[0], max(1, DOUBTS[1] // max(len(by_cause), 1)))
+    return tuple(words for some in by_cause.values() for words in some[:each])
 
 
 def _doubt(hypothesis: Hypothesis) -> str:

@@ -8,13 +8,18 @@ import numpy as np
 
 from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue.caches import mirrored
-from qdiff.diagnosis.catalogue.roundings import FLIPPING, PROBES, KnownRounding, rounded_activations
+from qdiff.diagnosis.catalogue.roundings import (
+    FLIPPING,
+    PROBES,
+    QUICK,
+    KnownRounding,
+    rounded_activations,
+)
 from qdiff.diagnosis.catalogue.variants import Variant
 from qdiff.diagnosis.emulation.emulator import F32_NUMERICS, REFERENCE, Call, Emulator, Past
 from qdiff.diagnosis.emulation.forward import Change, Forward, given, unchanged
 from qdiff.diagnosis.emulation.routes import pinned
 from qdiff.diagnosis.statistics.projection import Error, Projection
-from qdiff.diagnosis.statistics.retrace import Replicas
 from qdiff.diagnosis.statistics.whitening import Whitening
 from qdiff.diagnosis.thresholds import FLOAT32_NOISE
 from qdiff.errors import QdiffError
@@ -59,7 +64,7 @@ class Effects:
         self.baseline, self.model, self.tokens = baseline, baseline.model, baseline.tokens
         self.projection = Projection(self.model, baseline.positions, ids)
         self.true_values = self.projection.select(baseline.logits)
-        self._progress = progress
+        self.progress = progress
         self._at_once = [(len(self.tokens), len(self.tokens))]
         self._errors: dict[object, Error | None] = {}
         self._glimpses: dict[object, Floats | None] = {}
@@ -71,14 +76,14 @@ class Effects:
         """None where the rounding overflows."""
         key = rounding, self.model.graphs(rounding.numerics, calls), calls[0][0]
         if key not in self._errors:
-            self._progress(f"Trying {rounding.name}")
+            self.progress(f"Trying {rounding.name}")
             self._errors[key] = self._error(rounding.numerics, calls, rounding.change)
         return self._errors[key]
 
     def first_rows(self, rounding: KnownRounding, calls: Sequence[Call], rows: int) -> Error | None:
         """As `emulated`, but the rows after the first few may have no error."""
         if (key := (rounding, tuple(calls), rows)) not in self._errors:
-            self._progress(f"Trying {rounding.name}")
+            self.progress(f"Trying {rounding.name}")
             end = int(self.projection.positions[rows - 1]) + 1
             self._errors[key] = self._error(rounding.numerics, calls, rounding.change, end=end)
         return self._errors[key]
@@ -94,23 +99,36 @@ class Effects:
     def effect(self, variant: Variant, pin: bool = False) -> Error | None:
         """None where the bug changes nothing. With `pin`, it changes no router's choice."""
         if (key := (variant, pin := pin and bool(self.model.routers))) not in self._errors:
-            self._progress(f"Trying {variant.words}")
+            self.progress(f"Trying {variant.words}")
             self._errors[key] = self._effect(variant, pin, len(self.projection.positions))
         return self._errors[key]
 
-    def glimpse(self, variant: Variant, pin: bool, rows: int) -> Floats | None:
-        """The first rows of `effect`, whitened. They take a fraction of the time."""
+    def start_of(self, variant: Variant, rows: int) -> Error | None:
+        """As `effect`, but the rows after the first few may have no error."""
+        if (variant, False) in self._errors:
+            return self.effect(variant)
+        if (key := (variant, "start", rows)) not in self._errors:
+            self._errors[key] = self._effect(variant, False, rows)
+        return self._errors[key]
+
+    def glimpse(self, variant: Variant, pin: bool, rows: int, quick: bool = False) -> Floats | None:
+        """The first rows of `effect`, whitened. They take a fraction of the time.
+
+        With `quick`, they have the noise of 16-bit activations.
+        """
         pin = pin and bool(self.model.routers)
-        if (variant, pin) in self._errors or rows == len(self.true_values):
+        if (variant, pin) in self._errors or (rows == len(self.true_values) and not quick):
             error = self.effect(variant, pin)
             return self.whiten(error)[:rows] if error else None
-        if (key := (variant, pin, rows)) not in self._glimpses:
-            self._progress(f"Trying {variant.words}")
-            error = self._effect(variant, pin, rows)
-            self._glimpses[key] = self.whitening(error.white)[:rows].copy() if error else None
+        if (key := (variant, pin, rows, quick)) not in self._glimpses:
+            self.progress(f"Trying {variant.words}")
+            error = self._effect(variant, pin, rows, QUICK if quick else F32_NUMERICS)
+            self._glimpses[key] = self.whitening(error.white[:rows]) if error else None
         return self._glimpses[key]
 
-    def _effect(self, variant: Variant, pin: bool, rows: int) -> Error | None:
+    def _effect(
+        self, variant: Variant, pin: bool, rows: int, numerics: Numerics = F32_NUMERICS
+    ) -> Error | None:
         start, last = variant.scope.start, self.projection.positions[rows - 1]
         end = last + 1 if variant.reach is None else variant.reach[last]
         if start >= end:
@@ -121,7 +139,7 @@ class Effects:
             tap = f"blk.{layer}.out"
             change = partial(_from_tap, tap, change)
             inputs = {given(tap): self._layer_outputs(int(end))[tap]}
-        error = self._error(F32_NUMERICS, self._at_once, change, pin, past, int(end), inputs)
+        error = self._error(numerics, self._at_once, change, pin, past, int(end), inputs)
         return error if error and self.projection.size(error) > FLOAT32_NOISE else None
 
     def _new_layer_outputs(self, end: int) -> dict[str, Floats]:
@@ -147,7 +165,7 @@ class Effects:
 
     @cached_property
     def probes(self) -> list[Error]:
-        self._progress("Measuring the noise")
+        self.progress("Measuring the noise")
         return [error for probe in PROBES if (error := self._error(probe, self._at_once))]
 
     @cached_property
@@ -200,18 +218,12 @@ class EffectsCache:
         self._model, self._progress = model, progress
         self._baseline = lru_cache(KEPT)(self._new_baseline)
         self._effects = lru_cache(KEPT)(self._new_effects)
-        self._replicas: dict[tuple[int, bytes], Replicas] = {}
 
     def baseline(self, tokens: Sequence[int], positions: Integers) -> Baseline:
         return self._baseline(tuple(tokens), tuple(positions.tolist()))
 
     def effects(self, baseline: Baseline, ids: Integers) -> Effects:
         return self._effects(baseline, tuple(map(tuple, ids.tolist())))
-
-    def replicas(self, token: int, projection: Projection) -> Replicas:
-        if (key := (token, projection.columns.tobytes())) not in self._replicas:
-            self._replicas = {key: Replicas(self._model, projection, token, self._progress)}
-        return self._replicas[key]
 
     def _new_baseline(self, tokens: tuple[int, ...], positions: tuple[int, ...]) -> Baseline:
         self._progress("Computing the right logits")

@@ -28,6 +28,7 @@ from qdiff.diagnosis.thresholds import (
     CORRELATED_STEADY,
     ENOUGH_ROWS,
     FEW_ROWS,
+    FIRM,
     FIRST_ROW_RATIO,
     FLIP_RATIO,
     FLIP_SHARE,
@@ -142,7 +143,10 @@ class RoundingFitter:
             return True
         own, theirs = (effects.whiten(x)[:rows].astype(np.float64) for x in (error, first))
         squares = [np.maximum(row_dots(x, x), 1e-100) for x in (own, theirs)]
-        if np.median(squares[0] / squares[1]) > KIN_RATIO**2:
+        ratio = math.sqrt(np.median(squares[0] / squares[1]))
+        # Beside a larger rounding, any of 8 bits does as well as another, and one is common.
+        most = KIN_RATIO if rounding.coarse or rounding.narrow else RATIOS[1] * _slack(rows)
+        if ratio > most or (rounding.coarse and ratio < RATIOS[0] / _slack(rows)):
             return True
         # With few rows or a narrow float, a rounding that does not correlate still leaves a doubt.
         needs_sign = rounding.coarse or (len(positions) >= AMPLE_ROWS and not rounding.narrow)
@@ -319,7 +323,8 @@ class RoundingFitter:
         ratios += [(np.median(typical[x]), x.sum()) for x in stretches if x.sum() >= FEW_ROWS]
         # By luck, a bug can move position 0 as a coarse rounding does, and with it all later rows.
         is_short = rounding.coarse and np.median(typical[noisy]) < LEAST_COARSE
-        if is_short and self._correlation(error, emulated) < 2 * CORRELATED_STEADY:
+        least = 2 * CORRELATED_STEADY if is_short else FIRM * (CACHE in rounding.causes)
+        if rounding.coarse and self._correlation(error, emulated) < least:
             return math.inf
         return float(max(ratio / (1 + SURPLUS_SLACK / math.sqrt(rows)) for ratio, rows in ratios))
 

@@ -79,7 +79,9 @@ class Projection:
         centred = known - known.sum(1, keepdims=True) / self.counts[:, None]
         values = np.where(self._known, centred, 0).astype(np.float32)
         if len(self._whitening) == 1:
-            return Error(values, values @ self._whitening[0])
+            white, rows = np.zeros_like(values[:, : self._whitening.shape[2]]), values.any(1)
+            white[rows] = values[rows] @ self._whitening[0]  # A glimpse has only a few.
+            return Error(values, white)
         return Error(values, np.einsum("ri,rij->rj", values, self._whitening))
 
     def sizes(self, error: Error) -> Floats:

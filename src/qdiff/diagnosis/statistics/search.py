@@ -10,7 +10,7 @@ import numpy as np
 from qdiff.arrays import Floats
 from qdiff.diagnosis.catalogue.lookalikes import lookalike
 from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Parameter, Variant
-from qdiff.diagnosis.emulation.scope import EVERYWHERE, Scope
+from qdiff.diagnosis.emulation.scope import EVERYWHERE, Layers, Scope, nearby_runs, usual_sets
 from qdiff.diagnosis.statistics.regression import Regression, dot, regress, slope_of
 from qdiff.diagnosis.thresholds import (
     LEAD,
@@ -97,10 +97,12 @@ class FaultSearch:
                 self.pursue(fault, scope, rare)
                 yield
 
-    def pursue(self, fault: Fault, scope: Scope = EVERYWHERE, rare: bool = True) -> None:
-        """Try a fault's variants, and close in on the amount where it has one."""
+    def pursue(
+        self, fault: Fault, scope: Scope = EVERYWHERE, rare: bool = True, every: bool = False
+    ) -> None:
+        """Try a fault's variants until one is right, or `every` one, and close in on its amount."""
         for variant in fault.variants(self.conditions):
-            if self._is_settled(fault):
+            if not every and self._is_settled(fault):
                 return
             if variant.rare and not rare:
                 continue
@@ -135,6 +137,11 @@ class FaultSearch:
         others = {t.fault: t for t in reversed(self.tests) if t.fault is not best.fault}
         return [t for t in others.values() if t.matches and not self._beats(best, t)]
 
+    def challenge(self, best: Regression, fault: Fault, variant: Variant) -> None:
+        """Test a variant that is much like `best`. It counts only if it is clearly better."""
+        if (test := self.regress(fault, variant)) and self._beats(test, best):
+            self._tests[variant] = test
+
     def test(self, fault: Fault, variant: Variant) -> Regression | None:
         if variant not in self._tests:
             self._tests[variant] = self.regress(fault, variant)
@@ -150,17 +157,17 @@ class FaultSearch:
             return None
         return regress(fault, variant, self.error, direction, *self._noise)
 
-    def _effect(self, test: Regression) -> Floats:
+    def effect(self, test: Regression) -> Floats:
         direction = self._direction(test.variant)
         assert direction is not None
         return direction
 
     def _beats(self, best: Regression, rival: Regression) -> bool:
         """On the line from the rival's effect to the best's, the error lies well past half way."""
-        line = self._effect(best) - self._effect(rival)
+        line = self.effect(best) - self.effect(rival)
         if not line.any():
             return False
-        slope, uncertainty = slope_of(self.error - self._effect(rival), line, *self._noise)
+        slope, uncertainty = slope_of(self.error - self.effect(rival), line, *self._noise)
         return slope > max(0.5, RIVAL_MARGIN * uncertainty)
 
     def _better(self, lead: Regression, scopes: Iterable[Scope]) -> Regression:
@@ -181,19 +188,18 @@ class FaultSearch:
         return self._better(lead, scopes)
 
     def in_layers(self, lead: Regression) -> Regression:
-        """Each bit of a layer's index in turn, which finds one layer, a run, or every other."""
+        """In each set of layers that engines treat apart, and then in runs near the best."""
         layers = self.conditions.model.architecture.layers
-        every = range(len(layers))
-        splits = [{i for i in every if i >> bit & 1} for bit in range(every[-1].bit_length())]
-        splits = [{i for i in every if layers[i].window}, *reversed(splits), {0}]
-        if not lead.variant.scope.layers:  # In every layer, but not before the head.
-            lead = self._better(lead, [replace(lead.variant.scope, layers=tuple(every))])
-        for split in splits:
-            now = set(lead.variant.scope.layers or every)
-            if now & split and now - split:
-                halves = tuple(sorted(now & split)), tuple(sorted(now - split))
-                lead = self._better(lead, (replace(lead.variant.scope, layers=x) for x in halves))
-        return lead
+        best = self._likest(lead, usual_sets([bool(layer.window) for layer in layers]))
+        for step in (len(layers) // 8, len(layers) // 15, 1, 1):
+            if step and best.variant.scope.layers:
+                best = self._likest(best, nearby_runs(best.variant.scope.layers, step, len(layers)))
+        return best if best.alignment**2 > NARROWING_GAIN * lead.alignment**2 else lead
+
+    def _likest(self, lead: Regression, sets: Iterable[Layers]) -> Regression:
+        variants = (lead.variant.within(replace(lead.variant.scope, layers=x)) for x in sets)
+        tests = filter(None, (self.test(lead.fault, variant) for variant in variants))
+        return max((lead, *tests), key=lambda test: test.alignment)
 
     def by_layer(self, lead: Regression) -> Regression:
         """Each layer alone. A mild fault's effects add up, so a regression finds any set."""
@@ -204,13 +210,13 @@ class FaultSearch:
         }
         if not tests:
             return lead
-        directions = np.array([self._effect(test).ravel() for test in tests.values()], np.float64)
+        directions = np.array([self.effect(test).ravel() for test in tests.values()], np.float64)
         shares = np.linalg.lstsq(directions @ directions.T, directions @ self.error.ravel())[0]
         weights = np.square(directions).sum(1) * shares.clip(0)
         usual = weights @ shares / (weights.sum() or 1)  # The share of a layer that has the fault.
         some = tuple(layer for layer, x in zip(tests, shares, strict=True) if x > usual / 2)
         one = (max(tests, key=lambda layer: tests[layer].alignment),)
-        return self._better(lead, (replace(scope, layers=x) for x in (one, some) if x))
+        return self._likest(lead, filter(None, (one, some)))
 
     def of(self, fault: Fault) -> list[Regression]:
         return [test for test in self.tests if test.fault is fault]
@@ -240,7 +246,7 @@ class FaultSearch:
         points = {parameter.place(parameter.true): np.zeros_like(self.error)}
         for test in tests:
             if test.variant == parameter.at(test.variant.value).within(scope):
-                points[parameter.place(test.variant.value)] = self._effect(test)
+                points[parameter.place(test.variant.value)] = self.effect(test)
         return lead, points
 
     def _between(self, fault: Fault) -> Variant | None:
@@ -260,7 +266,7 @@ class FaultSearch:
             steps.append((share * dot(misses[best], line), best + share * (other - best)))
         gain, at = max(steps)
         # The step must gain more than the noise that it leaves could.
-        noise = (STEP_GAIN[0] * lead.uncertainty) ** 2 * dot(self._effect(lead), self._effect(lead))
+        noise = (STEP_GAIN[0] * lead.uncertainty) ** 2 * dot(self.effect(lead), self.effect(lead))
         noise *= (left - gain) / (dot(self.error, self.error) * (1 - lead.promise) or 1.0)
         if gain < max(noise, STEP_GAIN[1] * left) or (parameter.logarithmic and abs(at - best) > 5):
             return None

@@ -29,8 +29,10 @@ class Shrinking:
         _, strengths, self._axes = np.linalg.svd(units, full_matrices=False)
         self._changes = (1 / np.sqrt(1 + strengths**2 / half_at) - 1)[..., None, :]
 
-    def __call__(self, x: Floats) -> Floats:
-        return x + (x @ self._axes.swapaxes(-1, -2) * self._changes) @ self._axes
+    def __call__(self, x: Floats, rows: int | None = None) -> Floats:
+        """Where each row has its own samples, `x` may have only the first `rows`."""
+        axes, changes = self._axes[:rows], self._changes[:rows]
+        return x + (x @ axes.swapaxes(-1, -2) * changes) @ axes
 
 
 class Whitening:
@@ -54,6 +56,7 @@ class Whitening:
         self._noise = np.maximum(sizes / (np.median(sizes) or 1), LEAST_ROW_NOISE)[:, None]
 
     def __call__(self, x: Floats) -> Floats:
+        """All rows, or the first few."""
         for shrink, by_row in self._steps:
-            x = shrink(x[:, None])[:, 0] if by_row else shrink(x)
-        return x / self._noise
+            x = shrink(x[:, None], len(x))[:, 0] if by_row else shrink(x)
+        return x / self._noise[: len(x)]

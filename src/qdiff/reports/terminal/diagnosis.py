@@ -55,6 +55,8 @@ def _spreads(diagnosis: Diagnosis) -> RenderableType:
 
 def _hypotheses(diagnosis: Diagnosis) -> RenderableType:
     firsts = {h.cause: h for h in reversed(diagnosis.hypotheses)}
+    others = [h for h in diagnosis.hypotheses if h is not firsts[h.cause]]
+    shown = {*firsts.values(), *[h for h in others if h.status != "ruled-out"][:SHOWN]}
     rows = [
         (
             h.description,
@@ -63,7 +65,7 @@ def _hypotheses(diagnosis: Diagnosis) -> RenderableType:
             styled(h.status.replace("-", " "), STATUS_STYLES[h.status]),
         )
         for h in diagnosis.hypotheses
-        if h is firsts[h.cause] or h.status != "ruled-out"
+        if h in shown
     ]
     head = "bug", "RMS effect", "slope", ""
     return section("Bugs tried (the slope is 1 with the bug, 0 without)", table(head, rows, "lrrl"))

@@ -1,0 +1,147 @@
+"""Faults in some layers or calls, in pairs, under the noise, and beside their lookalikes."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from support.diagnosis import TOKENS, judge_for
+from support.engine.numpy_engine import Change, Engine, f32, q8_0
+from support.engine.reported_bugs import (
+    BUGS,
+    CORRECT,
+    base,
+    gelu,
+    halves,
+    later_chunk,
+    swapped,
+    window,
+)
+from support.texts import paragraphs
+
+import qdiff
+from qdiff.diagnosis.emulation.scope import nearby_runs, usual_sets
+from qdiff.making.seeded import SHAPES
+from qdiff.reports.terminal.diagnosis import plain_text
+from qdiff.runs import Run
+
+CALLS = [24, 16] + [1] * 24
+REPORTED = {bug.words: bug.change for bug in BUGS}
+
+engine_for = cache(Engine)
+
+
+@pytest.fixture(scope="module")
+def deep(seeded):
+    return seeded(replace(SHAPES["llama3"], layers=12), "Q4_0")
+
+
+def run_of(path, *change, **kernels):
+    logits = engine_for(path).logits(TOKENS, CALLS, *change, **kernels)
+    return Run(TOKENS, logits, batch_sizes=CALLS, followed=True)
+
+
+def judged(path, change):
+    return judge_for(path).diagnose(run_of(path, change, operand=q8_0))
+
+
+def test_the_usual_sets_of_layers_come_with_their_complements():
+    sets = usual_sets([layer % 5 != 4 for layer in range(12)])
+    assert {(4, 9), (5, 11), (0, 4, 8), (9, 10, 11), (0,), tuple(range(12))} < set(sets)
+    assert all(tuple(sorted(set(range(12)) - set(x))) in sets for x in sets if len(x) < 12)
+    assert set(nearby_runs((1, 2), 1, 3)) == {(2,), (1, 2), (0, 1, 2), (1,)}
+    assert not list(nearby_runs((0, 2), 1, 3))
+
+
+@pytest.mark.parametrize(
+    ("cause", "change", "where"),
+    [
+        ("rope-scaling", REPORTED["a linear factor of 8 in every sixth layer"], "layers 5, 11"),
+        ("attention-mask", Change({"visible": window(32)}, lambda n, _: n % 3), "1, 2, 4, 5, 7"),
+        ("block-decoding", Change({"matrix": swapped}, lambda n, _: n > 7), "layers 8 to 11"),
+        ("rope-pairing", Change({"rotate": halves}, lambda n, _: n < 5), "layers 0 to 4"),
+        ("block-decoding", REPORTED["the offset taken twice in the prompt"], "before position 40"),
+        ("block-decoding", Change({"matrix": swapped}, calls=later_chunk), "24 on, before"),
+    ],
+)
+def test_a_fault_in_some_layers_or_calls_is_named_with_its_place(deep, cause, change, where):
+    found = judged(deep, change)
+    assert found.causes == (cause,)
+    assert where in found.summary
+
+
+@pytest.mark.parametrize(
+    ("causes", "kernels"),
+    [
+        (
+            {"rope-base", "activation-function"},
+            {"frequencies": base(lambda _: 1e4), "gate": lambda gate, up: gelu(gate) * up},
+        ),
+        (
+            {"attention-scale", "attention-mask"},
+            {"scale": lambda size, _: (2 * size) ** -0.5, "visible": window(24)},
+        ),
+        (
+            {"rope-base", "rope-position"},
+            {"frequencies": base(lambda _: 1e4), "positions": lambda x: x.span + x.decodes},
+        ),
+    ],
+)
+def test_two_faults_under_8_bit_noise_are_both_named(path, causes, kernels):
+    assert set(judged(path, Change(kernels)).causes) == causes
+
+
+def test_yarn_is_not_taken_for_its_gain(path):
+    def stretched(true, size):
+        pairs = np.arange(size // 2)
+        fast, slow = (size * np.log(2048 / (x * 2 * np.pi)) / (2 * np.log(true)) for x in (32, 1))
+        ramp = ((pairs - np.floor(fast)) / (np.ceil(slow) - np.floor(fast))).clip(0, 1)
+        return true ** (-2 * pairs / size) * (1 - ramp * 3 / 4)
+
+    gain = {"scale": lambda size, _: (1 + np.log(4) / 10) ** 2 * size**-0.5}
+    assert judged(path, Change(gain)).causes == ("attention-scale",)
+    assert judged(path, Change(gain | {"frequencies": stretched})).causes == ("rope-scaling",)
+
+
+def test_rope_on_half_of_each_head_is_not_taken_for_a_squared_base(path):
+    def frequencies(true, size):
+        return np.pad(true ** -(np.arange(0, size, 4) / size), (0, size // 4))
+
+    found = judged(path, Change({"frequencies": frequencies}))
+    assert (found.verdict, found.causes) == ("bug", ())
+
+
+def test_position_0_shows_a_norm_by_one_less_than_its_count(deep):
+    def norm(x, weight, true):
+        return x / np.sqrt(np.square(x).sum(-1, keepdims=True) / (x.shape[-1] - 1) + true) * weight
+
+    found = judged(deep, Change({"norm": norm}))
+    assert found.causes == ("norm-kind",)
+    assert "it is reproduced to" in " ".join(found.evidence)
+
+
+def test_logits_that_an_overflow_flattens_are_not_put_down_to_another_norm(smol):
+    path = smol("Q4_0")
+    tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[:2]))[:24]
+    logits = engine_for(path).logits(tokens, [24], REPORTED["a norm's sum of squares in f16"])
+    assert judge_for(path).diagnose(Run(tokens, logits)).causes == ("overflow",)
+
+
+def test_flat_logits_are_not_named_after_any_fault_that_flattens_them(path, judge):
+    found = judge.diagnose(Run(TOKENS, np.roll(run_of(path).logits, 5, 0) / f32(100)))
+    assert (found.verdict, found.causes) == ("bug", ())
+
+
+def test_a_faint_likeness_to_a_coarse_cache_is_not_expected(path, judge):
+    right = run_of(path).logits
+    cache = run_of(path, **CORRECT["FP8 cache"][1]).logits - right
+    other = run_of(path, operand=lambda x: x * (1 + np.sin(1e4 * x) / 20)).logits - right
+    other *= cache.std(1, keepdims=True) / other.std(1, keepdims=True)
+    found = judge.diagnose(replace(run_of(path), logits=right + 0.3 * cache + 0.95 * other))
+    assert found.verdict == "inconclusive"
+
+
+def test_a_report_lists_only_some_of_the_variants_that_a_large_error_hides(path, judge):
+    found = judge.diagnose(Run(TOKENS, run_of(path).logits * f32(1e12)))
+    assert len(found.not_ruled_out) < 20
+    assert len(plain_text(found).splitlines()) < 90
