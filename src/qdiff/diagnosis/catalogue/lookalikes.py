@@ -24,15 +24,10 @@ GAIN_SLACK = 0.06  # By how much YaRN's frequencies can move the scale that is f
 def lookalike(conditions: Conditions) -> Iterator[Variant]:
     """They have no name, and are like a scaling of RoPE, or a scale on scores or on norms."""
 
-    def fast_half(positions: Integers, frequencies: Floats) -> Floats:
-        pairs = frequencies.shape[-1]
-        return positions * frequencies * (np.arange(pairs) < pairs // 2)
-
     def capped(cap: float, forward: Forward) -> Forward:
         return forward.alter(Attention, partial(replace, cap=cap))
 
-    change = partial(Forward.with_angles, angles=rope.angles_by(fast_half))
-    yield Variant("fast half", "RoPE on only half of its pairs", change)
+    yield Variant("fast half", "RoPE on only half of its pairs", _fast_half)
     if not any(op.cap for op in conditions.ops(Attention)):
         yield Parameter("cap", 300, "attention's scores capped at {}", capped).at(30)
     yield from map(Parameter("branch", 1, "what layers add scaled by {}", _scaled).at, (0.9, 1.1))
@@ -58,18 +53,23 @@ def mimics(fault: Fault, found: Variant, conditions: Conditions) -> Iterator[tup
             if abs(yarn_gain(factor) ** 2 / found.value - 1) < GAIN_SLACK:
                 yield from yarns(factor, with_gain=True)
     elif fault is rope.rope_base and found.value > true**1.5:
-        change = partial(Forward.with_angles, angles=rope.angles_by(_as_a_smaller_head))
-        yield lookalike, Variant("half a head", "RoPE for heads of half the size", change)
+        yield lookalike, Variant("half a head", "RoPE for heads of half the size", _smaller_heads)
     elif fault is rope.rope_base and found.value > true:
         yield from yarns(4, with_gain=False)
     elif found.parameter.name == "stretch" and found.value < 0.1:
         yield rope.rope_position, rope.UNROTATED
 
 
-def _as_a_smaller_head(positions: Integers, frequencies: Floats) -> Floats:
-    kept = frequencies[..., ::2]
-    padded: Floats = np.pad(kept, ((0, 0), (0, frequencies.shape[-1] - kept.shape[-1])))
-    return padded * positions
+def _fast_half(forward: Forward) -> Forward:
+    def product(positions: Integers, frequencies: Floats) -> Floats:
+        pairs = frequencies.shape[-1]
+        return positions * frequencies * (np.arange(pairs) < pairs // 2)
+
+    return forward.with_angles(rope.angles_by(product))
+
+
+def _smaller_heads(forward: Forward) -> Forward:
+    return _fast_half(forward.rotate(lambda rotation: replace(rotation, base=rotation.base**2)))
 
 
 def missing_layers(conditions: Conditions) -> Iterator[Variant]:

@@ -387,7 +387,8 @@ class Attribution:
         pair = _joined(last.variant, first.variant)
         if not (both := self.effects.effect(pair, self.may_be_flips)):
             return None
-        two = self._with_rounding((first, last), plain.rest - both)
+        bugs = sorted((first, last), key=lambda test: -self.projection.size(self._effect(test)))
+        two = self._with_rounding(tuple(bugs), plain.rest - both)
         left = (self.projection.size(two.rest) / self.projection.size(plain.rest)) ** 2
         if left < 1 - NEARLY_ALL or (two.fit and two.fit.tight):
             return two
