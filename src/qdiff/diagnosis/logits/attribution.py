@@ -135,6 +135,8 @@ class Attribution:
             for _ in chain(*stages):
                 yield self._named(search, plain)
             yield from (self._chaotic(test, plain) for x in scouts for test in x.favourites)
+        if plain.fit and plain.fit.tight and plain.fit.rounding.narrow:
+            return  # A few rows cannot show which layers have an error of f16's size.
         scout = scouts[0]
         # What is right in the first rows may be no lead in all, where a second bug starts later.
         leads = (x for x in search.leads if x.promise > LEAST_PROMISE and x.fault is not lookalike)

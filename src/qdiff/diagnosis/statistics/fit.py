@@ -181,6 +181,9 @@ class RoundingFitter:
             return True
         hint = HINT * self._needed(rounding, match.ratio, rows)
         hint /= len(rounding.causes)  # The sign of two roundings at once is faint.
+        # FP8 activations are so chaotic that a correct engine may show hardly any sign of them.
+        if rounding.coarse and CACHE not in rounding.causes:
+            return 0 < match.surplus < SURPLUS[0] and match.correlation > HINT * hint
         if match.tight and not rounding.coarse and (match.correlation > hint or rows < AMPLE_ROWS):
             return True
         # Sums in f16 share their error only if they are taken in the same order.
