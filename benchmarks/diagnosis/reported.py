@@ -3,8 +3,8 @@
     PYTHONPATH=tests python benchmarks/diagnosis/reported.py tuning|correct Q4_0.gguf [--prompts N]
     PYTHONPATH=tests python benchmarks/diagnosis/reported.py held-out Q4_0.gguf [--jobs N]
 
-The bugs are in tests/support/engine/. Change no rule for what `held-out` shows. There each bug runs
-on two of four texts, and each correct rounding on one. Every run counts once:
+The bugs are in tests/support/engine/. Change no rule for what `held-out` shows. There each bug and
+each correct rounding runs on one of four texts. Every run counts once:
 
 - It is named if the verdict is `bug` and the causes are exactly the true ones. Some but not all of
   them are "partly named", which is neither a hit nor a wrong name. Candidates count for nothing.
@@ -21,7 +21,7 @@ import argparse
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from support.engine import held_out_bugs, reported_bugs
@@ -31,21 +31,25 @@ from support.texts import paragraphs
 import qdiff
 from qdiff.runs import Run
 
-CALLS = [24, 16] + [1] * 24
+CALLS = (24, 16) + (1,) * 24
 FIRST_PARAGRAPH = {"tuning": 100, "correct": 140}
 WRONG = "WRONG NAME"
 
 
-def batches(part, prompts):
-    """Each text, its calls, and the bugs and correct roundings that run on it."""
-    correct = list(reported_bugs.CORRECT)
+def cases(part, prompts):
+    """For each run: a text, its calls, and a bug's index or a correct rounding's name."""
     if part == "held-out":
-        for index, script in enumerate(held_out_bugs.SCRIPTS):
-            yield *script, range(index % 2, len(held_out_bugs.BUGS), 2), correct[index::4]
+        subjects = [*range(len(held_out_bugs.BUGS)), *reported_bugs.CORRECT]
+        for index, (text, calls) in enumerate(held_out_bugs.SCRIPTS):
+            for subject in subjects[index :: len(held_out_bugs.SCRIPTS)]:
+                yield text, tuple(calls), subject
         return
-    chosen = (range(len(reported_bugs.BUGS)), []) if part == "tuning" else ([], correct)
     for index in range(prompts):
-        yield " ".join(paragraphs()[FIRST_PARAGRAPH[part] + 3 * index :][:3]), CALLS, *chosen
+        text = " ".join(paragraphs()[FIRST_PARAGRAPH[part] + 3 * index :][:3])
+        for subject in (
+            reported_bugs.CORRECT if part == "correct" else range(len(reported_bugs.BUGS))
+        ):
+            yield text, CALLS, subject
 
 
 def rms(difference):
@@ -65,29 +69,31 @@ def judged(judge, run, true):
     return outcome, f"{found.causes}, candidates {found.candidates}, in {seconds:.0f} s"
 
 
-def outcomes(part, path, batch):
-    text, calls, indices, correct = batch
-    bugs = (held_out_bugs if part == "held-out" else reported_bugs).BUGS
+@lru_cache(1)
+def prepared(path, text, calls):
     tokens = qdiff.load(path, threads=1).tokenizer.encode(text)[: sum(calls)]
     logits, judge = partial(Engine(path).logits, tokens, calls), qdiff.Judge(path, threads=1)
-    run, counts = partial(Run, tokens, batch_sizes=calls, followed=True), Counter()
-    right = logits()
-    noise = rms(logits(operand=q8_0) - right)
-    for bug in (bugs[index] for index in indices):
-        size, true = rms(logits(bug.change) - right) / noise, set((bug.cause or "").split())
-        outcome, words = judged(judge, run(logits(bug.change, operand=q8_0)), true)
-        print(f"{outcome}: {bug.cause}, {bug.words}, {size:.3g} x noise: {words}", flush=True)
-        counts["catalogue" if true else "other", "larger" if size > 1 else "smaller", outcome] += 1
-    for name in correct:
-        outcome, words = judged(judge, run(logits(**reported_bugs.CORRECT[name][1])), set())
-        print(f"{outcome}: correct, {name}: {words}", flush=True)
-        counts["correct", "", outcome] += 1
-    return counts
+    run, right = partial(Run, tokens, batch_sizes=list(calls), followed=True), logits()
+    return logits, judge, run, right, rms(logits(operand=q8_0) - right)
+
+
+def counted(part, path, case):
+    text, calls, subject = case
+    logits, judge, run, right, noise = prepared(path, text, calls)
+    if subject in reported_bugs.CORRECT:
+        outcome, words = judged(judge, run(logits(**reported_bugs.CORRECT[subject][1])), set())
+        print(f"{outcome}: correct, {subject}: {words}", flush=True)
+        return "correct", "", outcome
+    bug = (held_out_bugs if part == "held-out" else reported_bugs).BUGS[subject]
+    size, true = rms(logits(bug.change) - right) / noise, set((bug.cause or "").split())
+    outcome, words = judged(judge, run(logits(bug.change, operand=q8_0)), true)
+    print(f"{outcome}: {bug.cause}, {bug.words}, {size:.3g} x noise: {words}", flush=True)
+    return "catalogue" if true else "other", "larger" if size > 1 else "smaller", outcome
 
 
 def main(part, path, prompts, jobs):
     with ProcessPoolExecutor(jobs) as pool:
-        counts = sum(pool.map(partial(outcomes, part, path), batches(part, prompts)), Counter())
+        counts = Counter(pool.map(partial(counted, part, path), cases(part, prompts)))
     for outcome, count in sorted(counts.items()):
         print(*outcome, count, sep=" | ")
 

@@ -75,9 +75,12 @@ def turn(x, cos, sin, first=np.s_[..., ::2], second=np.s_[..., 1::2]):
 class Kernels:
     embed: Callable = same
     norm: Callable = lambda x, weight, epsilon: x / rms(x, epsilon) * weight
+    last_norm: Callable | None = None  # In place of `norm`, before the head.
     matrix: Callable = lambda weights, steps: weights  # `steps` are the blocks' scales.
     operand: Callable = same  # The rounding of a product's input.
+    multiply: Callable = lambda x, weights, steps: x @ weights.T
     result: Callable = same
+    projected: Callable = lambda q, k, v: (q, k, v)  # Each is [positions, heads, size].
     positions: Callable = lambda call: call.span
     query_delay: Callable = lambda call: 0
     frequencies: Callable = lambda base, size: base ** -(np.arange(0, size, 2) / size)
@@ -86,10 +89,15 @@ class Kernels:
     rotate: Callable = turn
     store: Callable = same  # The rounding of the KV cache, [positions, heads, size].
     reads_cache: Callable = lambda call: True
+    own_keys: Callable = lambda rotated, plain: rotated  # For a call that does not read the cache.
+    read: Callable = lambda k, v, call: (k, v)
     scale: Callable = lambda size, width: size**-0.5
+    layer_scale: Callable = lambda layer: 1
     visible: Callable = lambda call: call.ages >= 0
     kv_head: Callable = lambda heads, kv_heads: np.arange(heads) * kv_heads // heads
     softmax: Callable = softmax
+    merge: Callable = lambda x: x.transpose(1, 0, 2)  # From [heads, positions, size].
+    carry: Callable = lambda x, normed: x  # What attention's output is added to.
     gate: Callable = lambda gate, up: gate * sigmoid(gate) * up
     residual: Callable = lambda x, y: x + y
     head: Callable = same
@@ -139,8 +147,8 @@ class Engine:
             )
             for layer in range(self.depth):
                 is_here = is_changed and change.layers and change.layers(layer, self.depth)
-                x = self._layer(wrong if is_here else outer, f"blk.{layer}.", x, group, cache)
-            x = self._norm(outer, "output_norm", x)
+                x = self._layer(wrong if is_here else outer, layer, x, group, cache)
+            x = self._norm(replace(outer, norm=outer.last_norm or outer.norm), "output_norm", x)
             rows.append(outer.head(self._product(outer, "output", x)))
         return np.vstack(rows).astype(f32)
 
@@ -150,9 +158,10 @@ class Engine:
     def _product(self, use, name, x):
         weights, steps = self.weights[f"{name}.weight"], self.steps.get(f"{name}.weight")
         weights = weights if steps is None else use.matrix(weights, steps)
-        return use.result(use.operand(x.astype(f32)) @ weights.T)
+        return use.result(use.multiply(use.operand(x.astype(f32)), weights, steps))
 
-    def _layer(self, use, at, x, calls, cache):
+    def _layer(self, use, layer, x, calls, cache):
+        at, past = f"blk.{layer}.", cache.setdefault(layer, [])
         h = self._norm(use, at + "attn_norm", x)
         q, k, v = (
             self._product(use, f"{at}attn_{name}", h).reshape(len(x), -1, self.size)
@@ -161,9 +170,9 @@ class Engine:
         mixed = []
         for call in calls:
             rows = call.span - calls[0].start
-            mixed.append(
-                self._attend(use, call, cache.setdefault(at, []), q[rows], k[rows], v[rows])
-            )
+            own = use.projected(q[rows], k[rows], v[rows])
+            mixed.append(self._attend(use, layer, call, past, *own))
+        x = use.carry(x, h)
         x = use.result(use.residual(x, self._product(use, at + "attn_output", np.vstack(mixed))))
         h = self._norm(use, at + "ffn_norm", x)
         gated = use.gate(
@@ -178,14 +187,16 @@ class Engine:
         angles = use.angles(positions[:, None, None].astype(f32), frequencies.astype(f32))
         return use.result(use.rotate(x, use.table(np.cos(angles)), use.table(np.sin(angles))))
 
-    def _attend(self, use, call, cache, q, k, v):
+    def _attend(self, use, layer, call, cache, q, plain, v):
         q = self._rotate(use, q, use.positions(call) + use.query_delay(call))
-        k = self._rotate(use, k, use.positions(call))
+        k = self._rotate(use, plain, use.positions(call))
         stored = use.store(k), use.store(v)
-        parts = [*cache, stored if use.reads_cache(call) else (k, v)]
+        parts = [*cache, stored if use.reads_cache(call) else (use.own_keys(k, plain), v)]
         cache.append(stored)
         heads = use.kv_head(q.shape[1], k.shape[1])
-        k, v = (np.concatenate(x)[:, heads] for x in zip(*parts, strict=True))
-        scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * f32(use.scale(self.size, self.width))
+        k, v = use.read(*map(np.concatenate, zip(*parts, strict=True)), call)
+        k, v = k[:, heads], v[:, heads]
+        scale = f32(use.scale(self.size, self.width) * use.layer_scale(layer))
+        scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
         odds = use.softmax(np.where(use.visible(call), scores, f32(-np.inf)))
-        return (odds @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
+        return use.merge(odds @ v.transpose(1, 0, 2)).reshape(len(q), -1)
