@@ -1,6 +1,7 @@
 """From text alone: real llama-server's samples, and its greedy texts under a wrong flag.
 
-    PYTHONPATH=tests python benchmarks/diagnosis/texts.py MODEL.gguf SAMPLES [--seed FIRST]
+    PYTHONPATH=tests python benchmarks/diagnosis/texts.py record MODEL.gguf TEXTS.json [--seed N]
+    PYTHONPATH=tests python benchmarks/diagnosis/texts.py judge MODEL.gguf TEXTS.json
 
 The samples take turns at four common settings, and at lengths of 12 to 64 tokens. Each wrong flag
 gets a twentieth as many texts.
@@ -10,6 +11,7 @@ import argparse
 import json
 from collections import Counter
 from itertools import cycle, islice, product
+from pathlib import Path
 
 from support import llama_cpp
 
@@ -37,23 +39,38 @@ def texts(model, flags, requests, first_seed):
             yield question, reply["choices"][0]["message"]["content"]
 
 
-def main(model, samples, seed):
-    judge, counts = qdiff.Judge(model, threads=1), Counter()
+def record(args):
     questions = [form.format(topic) for form, topic in product(FORMS, TOPICS)]
-    sampled = list(islice(zip(cycle(questions), cycle(SAMPLERS)), samples))
-    greedy = [(question, {"temperature": 0}) for question in questions[: samples // 20]]
-    for flags, requests in (("", sampled), *((flags, greedy) for flags in WRONG_FLAGS)):
-        for question, text in list(texts(model, flags, requests, seed)) if requests else ():
-            found = judge.diagnose_text(question, text)
-            counts[flags or "sampled", found.verdict, *found.causes] += 1
-            print(flags, found.verdict, *found.causes, repr(question), repr(text), flush=True)
+    sampled = list(islice(zip(cycle(questions), cycle(SAMPLERS)), args.samples))
+    greedy = [(question, {"temperature": 0}) for question in questions[: args.samples // 20]]
+    found = [
+        (flags, *text)
+        for flags, requests in (("", sampled), *((flags, greedy) for flags in WRONG_FLAGS))
+        for text in texts(args.model, flags, requests, args.seed)
+    ]
+    args.texts.write_text(json.dumps(found))
+
+
+def judge(args):
+    judge, counts = qdiff.Judge(args.model, threads=1), Counter()
+    for flags, question, text in json.loads(args.texts.read_text()):
+        found = judge.diagnose_text(question, text)
+        counts[flags or "sampled", found.verdict, *found.causes] += 1
+        print(flags, found.verdict, *found.causes, repr(question), repr(text), flush=True)
     for outcome, count in counts.items():
         print(*outcome, count, sep=" | ")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("samples", type=int)
-    parser.add_argument("--seed", type=int, default=0)
-    main(**vars(parser.parse_args()))
+    commands = parser.add_subparsers(required=True)
+    for command in (record, judge):
+        own = commands.add_parser(command.__name__)
+        own.set_defaults(command=command)
+        own.add_argument("model")
+        own.add_argument("texts", type=Path)
+        if command is record:
+            own.add_argument("--samples", type=int, default=200)
+            own.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    args.command(args)
