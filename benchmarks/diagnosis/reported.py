@@ -24,7 +24,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 
 import numpy as np
-from support.engine import held_out_bugs, reported_bugs
+from support.engine import held_out_bugs, rarer_bugs, reported_bugs
 from support.engine.numpy_engine import Engine, q8_0
 from support.texts import paragraphs
 
@@ -33,6 +33,7 @@ from qdiff.runs import Run
 
 CALLS = (24, 16) + (1,) * 24
 FIRST_PARAGRAPH = {"tuning": 100, "correct": 140}
+TUNING = (*reported_bugs.BUGS, *rarer_bugs.BUGS)
 WRONG = "WRONG NAME"
 
 
@@ -46,9 +47,7 @@ def cases(part, prompts):
         return
     for index in range(prompts):
         text = " ".join(paragraphs()[FIRST_PARAGRAPH[part] + 3 * index :][:3])
-        for subject in (
-            reported_bugs.CORRECT if part == "correct" else range(len(reported_bugs.BUGS))
-        ):
+        for subject in reported_bugs.CORRECT if part == "correct" else range(len(TUNING)):
             yield text, CALLS, subject
 
 
@@ -84,7 +83,7 @@ def counted(part, path, case):
         outcome, words = judged(judge, run(logits(**reported_bugs.CORRECT[subject][1])), set())
         print(f"{outcome}: correct, {subject}: {words}", flush=True)
         return "correct", "", outcome
-    bug = (held_out_bugs if part == "held-out" else reported_bugs).BUGS[subject]
+    bug = (held_out_bugs.BUGS if part == "held-out" else TUNING)[subject]
     size, true = rms(logits(bug.change) - right) / noise, set((bug.cause or "").split())
     outcome, words = judged(judge, run(logits(bug.change, operand=q8_0)), true)
     print(f"{outcome}: {bug.cause}, {bug.words}, {size:.3g} x noise: {words}", flush=True)

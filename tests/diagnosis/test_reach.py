@@ -6,12 +6,14 @@ from functools import cache
 import numpy as np
 import pytest
 from support.diagnosis import TOKENS, judge_for
+from support.engine import rarer_bugs
 from support.engine.numpy_engine import Change, Engine, f32, q8_0
 from support.engine.reported_bugs import (
     BUGS,
     CORRECT,
     base,
     gelu,
+    half_squares,
     halves,
     later_chunk,
     swapped,
@@ -26,7 +28,7 @@ from qdiff.reports.terminal.diagnosis import plain_text
 from qdiff.runs import Run
 
 CALLS = [24, 16] + [1] * 24
-REPORTED = {bug.words: bug.change for bug in BUGS}
+REPORTED = {bug.words: bug.change for bug in (*BUGS, *rarer_bugs.BUGS)}
 
 engine_for = cache(Engine)
 
@@ -120,11 +122,45 @@ def test_position_0_shows_a_norm_by_one_less_than_its_count(deep):
     assert "it is reproduced to" in " ".join(found.evidence)
 
 
-def test_logits_that_an_overflow_flattens_are_not_put_down_to_another_norm(smol):
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("decode stays at the cache's budget of 32", "rope-position"),
+        ("times the layer's number", "attention-scale"),
+        ("a later chunk overwrites a ring of 32", "attention-mask"),
+        ("decode's four splits drop the remainder", "attention-mask"),
+    ],
+)
+def test_a_rare_form_of_a_fault_is_named(path, words, cause):
+    assert judged(path, REPORTED[words]).causes == (cause,)
+
+
+@pytest.mark.parametrize(
+    ("cause", "positions"),
+    [("rope-position", lambda call: call.span + 5), ("rope-scaling", lambda call: call.span * 1.1)],
+)
+def test_an_offset_and_a_scale_in_decode_are_told_apart(smol, cause, positions):
+    path, calls = smol("Q4_0"), [43] + [1] * 21
+    tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[:2]))[:64]
+    change = Change({"positions": positions}, calls=lambda call: call.decodes)
+    logits = engine_for(path).logits(tokens, calls, change, operand=q8_0)
+    found = judge_for(path).diagnose(Run(tokens, logits, batch_sizes=calls, followed=True))
+    assert found.causes == (cause,)
+
+
+@pytest.mark.parametrize(
+    ("change", "causes", "candidates"),
+    [
+        (Change({"norm": half_squares}), ("overflow",), ()),
+        (REPORTED["a norm's sum of squares in f16"], (), ("overflow",)),
+        (REPORTED["a tied head gives zeros"], (), ("overflow",)),
+    ],
+)
+def test_an_overflow_is_named_only_if_it_leaves_some_logits(smol, change, causes, candidates):
     path = smol("Q4_0")
     tokens = qdiff.load(path).tokenizer.encode(" ".join(paragraphs()[:2]))[:24]
-    logits = engine_for(path).logits(tokens, [24], REPORTED["a norm's sum of squares in f16"])
-    assert judge_for(path).diagnose(Run(tokens, logits)).causes == ("overflow",)
+    found = judge_for(path).diagnose(Run(tokens, engine_for(path).logits(tokens, [24], change)))
+    assert (found.verdict, found.causes, found.candidates) == ("bug", causes, candidates)
 
 
 def test_flat_logits_are_not_named_after_any_fault_that_flattens_them(path, judge):

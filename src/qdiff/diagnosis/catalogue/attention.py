@@ -52,11 +52,17 @@ def attention_scale(conditions: Conditions) -> Iterator[Variant]:
     yield from map(factor.at, usual)
     # The root on both sides, or on neither; the root of it; a factor where a divisor was meant.
     yield from rarely(map(factor.at, (0.5, 2, 4, true**-0.5, true**2, true**-2)))
-    negated = partial(factor.change, -1)
-    by_depth = partial(
-        Forward.alter, kind=Attention, alter=lambda op: replace(op, scale=op.scale / (op.layer + 1))
-    )
-    for words, change in (("negated", negated), ("divided by their layer's number", by_depth)):
+
+    def by_depth(power: int, forward: Forward) -> Forward:
+        return forward.alter(
+            Attention, lambda op: replace(op, scale=op.scale * (op.layer + 1) ** power)
+        )
+
+    for words, change in (
+        ("negated", partial(factor.change, -1)),
+        ("divided by their layer's number", partial(by_depth, -1)),
+        ("multiplied by their layer's number", partial(by_depth, 1)),
+    ):
         yield from rarely([Variant(words, f"attention's scores {words}", change)])
 
 
@@ -162,12 +168,14 @@ def _hidden_tokens(conditions: Conditions) -> Iterator[Variant]:
 
     yield from rarely((first, hiding("the previous token hidden", lambda q, k: k == q - 1)))
 
-    for size in (8, 16, 32):
+    for size in (4, 8, 16, 32):
         words = f"the keys past the last whole tile of {size} hidden"
         tiles = hiding(words, lambda q, k, size=size: k >= ends[q] // size * size)  # type: ignore[misc]
         words = f"attention within blocks of {size}"
         blocks = hiding(words, lambda q, k, size=size: k < q - q % size)  # type: ignore[misc]
-        yield from rarely((tiles, blocks))
+        words = f"a ring of {size} keys that a call fills before it reads them"
+        ring = hiding(words, lambda q, k, size=size: k < ends[q] - size)  # type: ignore[misc]
+        yield from rarely((tiles, blocks, ring) if size > 8 else (tiles, blocks))
     yield from rarely([hiding("all but the last call hidden", lambda q, k: k < before[starts[q]])])
 
     def from_position(at: int) -> Iterator[Variant]:
@@ -248,6 +256,7 @@ def _wrong_heads(ops: Sequence[Attention]) -> Iterator[Variant]:
         "groups that start one head early": lambda h, size, count: (h + 1) // size,
         "groups that start one head late": lambda h, size, count: (h + size - 1) // size,
         "groups of half the size": lambda h, size, count: h // max(size // 2, size % 2 * 2, 1),
+        "pairs of query heads that reach across groups": lambda h, size, count: (h & ~1) // size,
         "groups of twice the size": lambda h, size, count: h // (2 * size),
         "groups that are one head too large": lambda h, size, count: h // (size + 1),
         "groups of half the size, and the last key/value head for the rest": (

@@ -10,10 +10,11 @@ from qdiff.arrays import Floats, Integers
 from qdiff.diagnosis.catalogue import rope
 from qdiff.diagnosis.catalogue.attention import attention_scale
 from qdiff.diagnosis.catalogue.fixes import RECORD_TAPS
+from qdiff.diagnosis.catalogue.rows import overflow
 from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Parameter, Variant, fault
 from qdiff.diagnosis.emulation.forward import Forward, split_tap
 from qdiff.diagnosis.emulation.scope import Scope
-from qdiff.graph import Add, AddScaled, Attention, Node, Scale
+from qdiff.graph import Add, AddScaled, Attention, Node, Norm, Scale
 from qdiff.numerics.rotation import yarn_gain
 
 YARN_FACTORS, YARN_CONTEXTS = (2, 4, 8, 16, 32, 40), (1024, 2048, 4096, 8192, 32768)
@@ -39,13 +40,18 @@ def _scaled(by: float, forward: Forward) -> Forward:
 
 
 def mimics(fault: Fault, found: Variant, conditions: Conditions) -> Iterator[tuple[Fault, Variant]]:
-    """Rare faults of RoPE that a fitted amount of another fault explains almost as well."""
+    """What `found` would explain about as well as itself. A rare one must fit clearly better."""
+    if fault is overflow:
+        yield lookalike, Variant("blank", "logits that were left at 0 in any other way", _blank)
     if not (found.parameter and (rotations := rope.rotations_of(conditions))):
         return
+    if found.scope.start:
+        yield from _other_drifts(found, found.scope.start, found.scope.end or conditions.tokens)
 
     def yarns(factor: float, with_gain: bool) -> Iterator[tuple[Fault, Variant]]:
         for context in YARN_CONTEXTS:
-            yield rope.rope_scaling, rope.yarn_factor(rotations[0], context, with_gain).at(factor)
+            yarn = rope.yarn_factor(rotations[0], context, with_gain).at(factor)
+            yield rope.rope_scaling, replace(yarn, rare=True)
 
     true = found.parameter.true
     if fault is attention_scale:  # YaRN's gain is most of its effect.
@@ -56,8 +62,22 @@ def mimics(fault: Fault, found: Variant, conditions: Conditions) -> Iterator[tup
         yield lookalike, Variant("half a head", "RoPE for heads of half the size", _smaller_heads)
     elif fault is rope.rope_base and found.value > true:
         yield from yarns(4, with_gain=False)
-    elif found.parameter.name == "stretch" and found.value < 0.1:
-        yield rope.rope_position, rope.UNROTATED
+    elif found.parameter is rope.SCALE and found.value < 0.1:
+        yield rope.rope_position, replace(rope.UNROTATED, rare=True)
+
+
+def _other_drifts(found: Variant, start: int, end: int) -> Iterator[tuple[Fault, Variant]]:
+    """Over a few late positions, a scale moves each about as far as an offset does."""
+    middle = (start + end) // 2
+    if found.parameter is rope.SCALE:
+        offsets = (rope.OFFSET.at((found.value - 1) * at) for at in (start, middle, end - 1))
+        yield from ((rope.rope_position, offset) for offset in offsets)
+    elif found.parameter is rope.OFFSET:
+        yield rope.rope_scaling, rope.SCALE.at(1 + found.value / middle, fitted=True)
+
+
+def _blank(forward: Forward) -> Forward:
+    return forward.only("output_norm", lambda x: x.alter(Norm, lambda _: Scale(0.0)))
 
 
 def _fast_half(forward: Forward) -> Forward:

@@ -95,6 +95,15 @@ def rope_base(conditions: Conditions) -> Iterator[Variant]:
         yield Variant(("one base", one), words, change, subtle=True)
 
 
+SCALE = Parameter(
+    "stretch",
+    1.0,
+    "positions scaled by {}",
+    lambda value, forward: forward.rotate(lambda r: replace(r, stretch=r.stretch / value)),
+    least=1 / 64,
+)
+
+
 @fault(
     "rope-scaling",
     Fix(
@@ -119,18 +128,11 @@ def rope_scaling(conditions: Conditions) -> Iterator[Variant]:
     if rotations[0].yarn:
         change = partial(Forward.rotate, alter=partial(replace, yarn=None))
         yield Variant("no YaRN", "linear scaling for YaRN", change)
-    scale = Parameter(
-        "stretch",
-        1.0,
-        "positions scaled by {}",
-        lambda value, forward: forward.rotate(lambda r: replace(r, stretch=r.stretch / value)),
-        least=1 / 64,
-    )
-    yield scale.at(0.9, subtle=True)
-    yield from map(scale.at, (0.5, 0.25, 0.125, 0.75, 1.5, 2, 4))
-    yield from rarely(map(scale.at, (1 / 16, 1 / 32, 3, 8)))
+    yield SCALE.at(0.9, subtle=True)
+    yield from map(SCALE.at, (0.5, 0.25, 0.125, 0.75, 1.5, 2, 4))
+    yield from rarely(map(SCALE.at, (1 / 16, 1 / 32, 3, 8)))
     for by in (2, 4):
-        yield from rarely(_in_queries_or_keys(scale.at(1 / by)))
+        yield from rarely(_in_queries_or_keys(SCALE.at(1 / by)))
         words = f"positions divided by {by} as integers"
         yield from rarely([_moved(words, words, lambda at, by=by: at // by)])  # type: ignore[misc]
     yield from _uneven_scalings(rotations[0], conditions.model.architecture.context)
@@ -273,6 +275,18 @@ def _moved(key: object, words: str, move: Callable[[Integers], Array], ending: s
 
 
 UNROTATED = _moved("unrotated", "every token at position 0", np.zeros_like)
+OFFSET, QUERY_OFFSET = (
+    Parameter(
+        f"offset{ending}",
+        0,
+        f"{whose} off by {{}}",
+        partial(_shift, ending),
+        logarithmic=False,
+        whole=True,
+        least=-math.inf,
+    )
+    for whose, ending in (("positions", ""), ("the queries' positions", "rope_q"))
+)
 
 
 @fault(
@@ -293,27 +307,15 @@ def rope_position(conditions: Conditions) -> Iterator[Variant]:
         return
     calls, starts, ends = conditions.calls, conditions.call_starts, conditions.call_ends
     before, count = np.append(0, starts), np.repeat(np.arange(len(calls)), calls)
-    offset, query_offset = (
-        Parameter(
-            f"offset{ending}",
-            0,
-            f"{whose} off by {{}}",
-            partial(_shift, ending),
-            logarithmic=False,
-            whole=True,
-            least=-math.inf,
-        )
-        for whose, ending in (("positions", ""), ("the queries' positions", "rope_q"))
-    )
     for edge in conditions.starts:
-        variants = [offset.at(by, subtle=edge == conditions.decode) for by in (1, -1)]
-        variants += map(offset.at, (edge, -edge))
+        variants = [OFFSET.at(by, subtle=edge == conditions.decode) for by in (1, -1)]
+        variants += map(OFFSET.at, (edge, -edge))
         words = "positions that start at 0 in each call"
         variants.append(_moved(("restart", calls), words, lambda at: at - starts[at]))
         variants.append(_moved(("stuck", edge), "positions that stop", partial(np.minimum, edge)))
         # A few tokens too many; a call too many; a prompt that was padded.
         amounts = 2, -2, 4, -4, 10, -10, calls[0], -calls[0], 1 - edge, -edge % 32, -edge % 64
-        variants += rarely(map(offset.at, amounts))
+        variants += rarely(map(OFFSET.at, amounts))
         variants += rarely(
             _moved((words, edge), words, move)
             for words, move in (
@@ -325,15 +327,16 @@ def rope_position(conditions: Conditions) -> Iterator[Variant]:
         )
         yield from (variant.within(Scope(edge)) for variant in variants)
     for size in [2**power for power in range(4, 20) if 2**power < conditions.tokens][-2:]:
-        yield from rarely(  # A table that is too short.
-            _moved((words, size), f"positions that {words} at {size}", move)
+        yield from rarely(  # A table that is too short, or the length of a cache that is full.
+            _moved(words, f"positions that {words}", move)
             for words, move in (
-                ("stop", partial(np.minimum, size - 1)),
-                ("wrap around", lambda at, size=size: at % size),
+                (f"stop at {size - 1}", partial(np.minimum, size - 1)),
+                (f"stop at {size}", partial(np.minimum, size)),
+                (f"wrap around at {size}", lambda at, size=size: at % size),
             )
         )
     for start in {0, conditions.decode or 0}:
-        yield from (query_offset.at(by).within(Scope(start)) for by in (1, -1))
+        yield from (QUERY_OFFSET.at(by).within(Scope(start)) for by in (1, -1))
     words = "queries placed after their whole call"
     yield _moved(("late", calls), words, lambda at: at + ends[at] - starts[at], "rope_q")
     yield UNROTATED

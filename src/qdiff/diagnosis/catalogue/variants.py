@@ -81,7 +81,7 @@ class Parameter:
     def at(self, value: float, subtle: bool = False, fitted: bool = False) -> "Variant":
         value = min(max(value, self.least), self.most)
         value = round(value) if self.whole else float(f"{value:.{3 if fitted else 6}g}")
-        number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        number = f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
         words = self.words.format("about " * (fitted and not self.whole) + number)
         change = partial(self.change, value)
         return Variant((self.name, value), words, change, subtle, parameter=self, value=value)

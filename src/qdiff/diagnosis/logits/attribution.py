@@ -299,10 +299,12 @@ class Attribution:
             return None
         if (key := (best.variant, last)) not in self._weighed:
             for fault, variant in mimics(best.fault, best.variant, self.conditions):
-                if fault is lookalike:  # It is a rival even if it is only as good.
-                    search.test(fault, variant.within(best.variant.scope))
-                elif fault in self.subject.faults:
+                if fault is not lookalike and fault not in self.subject.faults:
+                    continue
+                if variant.rare:
                     search.challenge(best, fault, variant.within(best.variant.scope))
+                else:  # It is a rival even if it is only as good.
+                    search.test(fault, variant.within(best.variant.scope))
             self._weighed[key] = self._earned(plain, best, last)
         found = self._weighed[key]
         if not found and last and best.explained > SUBSTANTIAL:

@@ -186,7 +186,9 @@ class Scout:
         for lead in _likest(self._near)[:1]:
             yield from self._pursue(lead.fault, scope, rare=True)
         for lead in _likest(self._near)[:1]:
-            if lead.variant != place.variant and lead.alignment > LAYER_GAIN * place.alignment:
+            # Another fault found these layers, and so may have missed some.
+            gain = LAYER_GAIN if place.fault in (lead.fault, lookalike) else 1
+            if lead.variant != place.variant and lead.alignment > gain * place.alignment:
                 yield from self._narrowed(self._near, lead, self._near.in_layers)
             yield from self._promote(lead.fault)
 

@@ -128,7 +128,8 @@ class FaultSearch:
     def rivals(self, best: Regression) -> list[Regression]:
         """The other faults that, at their own best, fit the error about as well as `best`."""
         if best.explained > NEARLY_ALL:
-            return []
+            twins = (x for x in self.of(lookalike) if best.fault is not lookalike)
+            return [x for x in twins if np.array_equal(self.effect(x), self.effect(best))]
         if best.explained < OVERWHELMING:
             self.pursue(lookalike, best.variant.scope)
         for lead in self.leads:

@@ -1,7 +1,4 @@
-"""The bugs and texts behind the published figures. They were fixed before the rules were frozen.
-
-No test uses them, and no rule may be tuned on them. Once one has shaped a rule, the list is spent:
-move it to `reported_bugs.py`, and write another.
+"""Reported bugs that repeat none of `reported_bugs.py`. Some have shaped a rule.
 
 A comment names the GitHub issue or pull request that a bug is modelled on. Where SmolLM2 lacks the
 feature, the bug has the report's ratio, or turns the feature on. Long spans are cut to fit a text.
@@ -9,42 +6,16 @@ feature, the bug has the report's ratio, or turns the feature on. Long spans are
 
 import numpy as np
 from support.engine.numpy_engine import bfloat, f32, half, rms, sigmoid, softmax
-from support.engine.reported_bugs import base, bug, decode, epsilon, gelu, later, prefill
-
-# Each text, and the sizes of the calls that feed it.
-SCRIPTS = (
-    (
-        "<|im_start|>user\nThe chain of my bicycle skips whenever I climb a hill, but never on the "
-        "flat. It has done about 5,000 km. What is wrong?<|im_end|>\n<|im_start|>assistant\nThe "
-        "chain has probably stretched and worn the sprockets. Measure it with a gauge, and if it "
-        "is too long, replace the chain and the cassette together.",
-        [28, 15] + [1] * 21,
-    ),
-    (
-        "SELECT c.name, COUNT(o.id) AS orders, SUM(o.total) AS spent\nFROM customers AS c\nLEFT "
-        "JOIN orders AS o ON o.customer_id = c.id\nWHERE o.placed_at >= '2021-01-01'\nGROUP BY "
-        "c.name\nORDER BY spent DESC;",
-        [24, 18] + [1] * 22,
-    ),
-    (
-        "Lichens grow so slowly that geologists use them as clocks. When a glacier retreats, "
-        "spores settle on the bare rock, and each patch widens by a fraction of a millimetre a "
-        "year. By measuring the largest patch on a boulder, and comparing it with those on "
-        "dated gravestones nearby, one can tell when the ice left.",
-        [16, 16, 6] + [1] * 26,
-    ),
-    (
-        "Dear Ms Okafor,\n\nThank you for your letter of 3 March. We are sorry that the table "
-        "arrived with a cracked leg. A new one will be sent on Friday, and our driver will collect "
-        "the damaged one at no charge. Please tell us if the morning does not suit you.\n\nYours "
-        "sincerely,",
-        [32, 14] + [1] * 18,
-    ),
+from support.engine.reported_bugs import (
+    base,
+    bug,
+    decode,
+    epsilon,
+    gelu,
+    later,
+    later_chunk,
+    prefill,
 )
-
-
-def later_chunk(call):
-    return later(call) and prefill(call)
 
 
 def keys(call):
