@@ -137,7 +137,11 @@ def test_a_rare_form_of_a_fault_is_named(path, words, cause):
 
 @pytest.mark.parametrize(
     ("cause", "positions"),
-    [("rope-position", lambda call: call.span + 5), ("rope-scaling", lambda call: call.span * 1.1)],
+    [
+        ("rope-position", lambda call: call.span + 1),
+        ("rope-position", lambda call: call.span + 5),
+        ("rope-scaling", lambda call: call.span * 1.1),
+    ],
 )
 def test_an_offset_and_a_scale_in_decode_are_told_apart(smol, cause, positions):
     path, calls = smol("Q4_0"), [43] + [1] * 21

@@ -73,7 +73,8 @@ def _other_drifts(found: Variant, start: int, end: int) -> Iterator[tuple[Fault,
         offsets = (rope.OFFSET.at((found.value - 1) * at) for at in (start, middle, end - 1))
         yield from ((rope.rope_position, offset) for offset in offsets)
     elif found.parameter is rope.OFFSET:
-        yield rope.rope_scaling, rope.SCALE.at(1 + found.value / middle, fitted=True)
+        scale = rope.SCALE.at(1 + found.value / middle, fitted=True)
+        yield rope.rope_scaling, replace(scale, rare=True)
 
 
 def _blank(forward: Forward) -> Forward:
