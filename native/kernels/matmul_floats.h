@@ -83,12 +83,18 @@ static void multiply_decoded(const Product& product, int panel, size_t tile_stri
       return product.floats + size_t(token) * product.columns + first;
     };
     int token = 0;
-    for (; token + kFloatTokens <= product.tokens; token += kFloatTokens) {
-      for (int tile = 0; tile < kPanelTiles; tile += kRowVectors) {
-        multiply_stretch<kFloatTokens, kRowVectors>(product, weights + tile * stride, stride,
-                                                    x(token), columns, totals[token] + tile);
+    const auto take = [&](auto count) INLINE_LAMBDA {
+      for (; token + count <= product.tokens; token += count) {
+        for (int tile = 0; tile < kPanelTiles; tile += kRowVectors) {
+          multiply_stretch<decltype(count)::value, kRowVectors>(
+              product, weights + tile * stride, stride, x(token), columns, totals[token] + tile);
+        }
       }
-    }
+    };
+    // One token has too few sums to hide their latency, so the last few go together too.
+    take(std::integral_constant<int, kFloatTokens>());
+    if constexpr (kFloatTokens > 4) take(std::integral_constant<int, 4>());
+    if constexpr (kFloatTokens > 2) take(std::integral_constant<int, 2>());
     for (; token < product.tokens; token++) {
       multiply_stretch<1, kPanelTiles>(product, weights, stride, x(token), columns, totals[token]);
     }
