@@ -205,6 +205,9 @@ INLINE void fetch_tokens(Quantized x, int g) {
 template <class D>
 constexpr bool kAddsGroups = false;
 
+template <class D>
+constexpr int kTokensAtOnce = kIntegerTokens;
+
 template <class D, int T, class Held>
 INLINE void multiply_unpacked(const Unpacked<Held>& weights, int groups, Quantized x,
                               Floats* totals, Lookahead& ahead) {
@@ -233,7 +236,7 @@ using Unpacker = void (*)(const uint8_t*, int, int, Unpacked<D>&);
 template <class D, class Held = D>
 void multiply_tokens(const Product& product, int panel, size_t tile_stride, int chunk_bytes,
                      Unpacker<Held> unpack) {
-  constexpr int kStrips = kPanelTiles / kRowVectors;
+  constexpr int kStrips = kPanelTiles / kRowVectors, kTokens = kTokensAtOnce<D>;
   Unpacked<Held> strips[kStrips];
   Floats totals[kStepTokens][kPanelTiles];
   __builtin_memset(totals, 0, product.tokens * sizeof totals[0]);
@@ -249,7 +252,7 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
     }
     const bool is_last = first + kChunk >= product.columns;
     const uint8_t* next = is_last ? tiles + kPanelTiles * tile_stride : at + chunk_bytes;
-    const size_t step = ceil_div(chunk_bytes, groups * ceil_div(product.tokens, kIntegerTokens));
+    const size_t step = ceil_div(chunk_bytes, groups * ceil_div(product.tokens, kTokens));
     Lookahead aheads[kStrips];
     for (int strip = 0; strip < kStrips; strip++) {
       aheads[strip] = {next + strip * kRowVectors * tile_stride, tile_stride, step};
@@ -264,10 +267,10 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
         }
       }
     };
-    take(std::integral_constant<int, kIntegerTokens>());
-    if constexpr (kIntegerTokens > 4) take(std::integral_constant<int, 4>());
-    if constexpr (kIntegerTokens > 3) take(std::integral_constant<int, 3>());
-    if constexpr (kIntegerTokens > 2) take(std::integral_constant<int, 2>());
+    take(std::integral_constant<int, kTokens>());
+    if constexpr (kTokens > 4) take(std::integral_constant<int, 4>());
+    if constexpr (kTokens > 3) take(std::integral_constant<int, 3>());
+    if constexpr (kTokens > 2) take(std::integral_constant<int, 2>());
     take(std::integral_constant<int, 1>());
   }
   for (int token = 0; token < product.tokens; token++) {

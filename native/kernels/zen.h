@@ -14,7 +14,7 @@ namespace qdiff::QDIFF_ISA {
 
 constexpr int kCrossedTokens = 6;  // Fewer do not repay the rows' own products.
 
-constexpr bool is_crossed(int quad) { return quad % 4 != 3; }
+constexpr bool is_crossed(int quad) { return quad % 4 != 0; }
 
 // As the `Dot` D, whose unpacked weights it reads, but with its own sums.
 template <class D>
@@ -62,6 +62,10 @@ struct CrossedDot : D {
     }
   }
 };
+
+// The adds need registers too, and more tokens would spill their sums.
+template <class D>
+constexpr int kTokensAtOnce<CrossedDot<D>> = 4;
 
 template <class F>
 void multiply_on_zen(const Product& product, int panel) {
