@@ -11,7 +11,7 @@ from qdiff.diagnosis.catalogue import rope
 from qdiff.diagnosis.catalogue.attention import attention_scale
 from qdiff.diagnosis.catalogue.fixes import RECORD_TAPS
 from qdiff.diagnosis.catalogue.rows import overflow
-from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Parameter, Variant, fault
+from qdiff.diagnosis.catalogue.variants import Conditions, Fault, Parameter, Variant, fault, rarely
 from qdiff.diagnosis.emulation.forward import Forward, split_tap
 from qdiff.diagnosis.emulation.scope import Scope
 from qdiff.graph import Add, AddScaled, Attention, Node, Norm, Scale
@@ -68,13 +68,13 @@ def mimics(fault: Fault, found: Variant, conditions: Conditions) -> Iterator[tup
 
 def _other_drifts(found: Variant, start: int, end: int) -> Iterator[tuple[Fault, Variant]]:
     """Over a few late positions, a scale moves each about as far as an offset does."""
-    middle = (start + end) // 2
+    places = start, (start + end) // 2, end - 1
     if found.parameter is rope.SCALE:
-        offsets = (rope.OFFSET.at((found.value - 1) * at) for at in (start, middle, end - 1))
+        offsets = (rope.OFFSET.at((found.value - 1) * at) for at in places)
         yield from ((rope.rope_position, offset) for offset in offsets)
     elif found.parameter is rope.OFFSET:
-        scale = rope.SCALE.at(1 + found.value / middle, fitted=True)
-        yield rope.rope_scaling, replace(scale, rare=True)
+        scales = (rope.SCALE.at(1 + found.value / at, fitted=True) for at in places)
+        yield from ((rope.rope_scaling, scale) for scale in rarely(scales))
 
 
 def _blank(forward: Forward) -> Forward:
