@@ -140,6 +140,7 @@ def test_a_rare_form_of_a_fault_is_named(path, words, cause):
     [
         ("rope-position", lambda call: call.span + 1),
         ("rope-position", lambda call: call.span + 5),
+        ("rope-scaling", lambda call: call.span * 1.05),
         ("rope-scaling", lambda call: call.span * 1.1),
     ],
 )
