@@ -62,6 +62,45 @@ DEVICE void await_copies() {
 #endif
 }
 
+// From 9.0 on: copies to shared memory that one thread asks for, and that keep no thread waiting.
+// They come in rounds, one at a time. Others may wait for a round once a barrier has followed
+// `open`.
+struct alignas(64) Delivery {
+  u64 barrier;
+
+  DEVICE u32 address() const { return __cvta_generic_to_shared(this); }
+
+  DEVICE void open() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address()) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // Starts a round, whose copies must add up to `bytes`.
+  DEVICE void expect(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  DEVICE void copy(void* to, const void* from, u32 bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        :
+        : "r"(u32(__cvta_generic_to_shared(to))), "l"(from), "r"(bytes), "r"(address())
+        : "memory");
+  }
+
+  DEVICE void await(u32 round) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "  @!done bra again; }"
+        :
+        : "r"(address()), "r"(round % 2)
+        : "memory");
+  }
+};
+
 // Of the low 16 bits.
 DEVICE float half_to_float(u32 bits) {
   float value;

@@ -31,6 +31,53 @@ DEVICE void add_block(float (&sums)[M][N][4], const Stage<F>& stage, u32 b) {
   }
 }
 
+// Brings a stage's activations into its buffer. Its blocks are `stride` octets apart.
+template <class F>
+struct Supply {
+  Stage<F>* buffers;
+  const Octet* first;
+  u32 stride;
+
+#if CAPABILITY == 90 && N * WARPS_N >= 8  // Where bulk copies were timed, and are faster.
+  static DEVICE Delivery& delivery(u32 stage) {
+    __shared__ Delivery deliveries[2];
+    return deliveries[stage % 2];
+  }
+
+  DEVICE void start(u32 stage) const {
+    if (threadIdx.x) return;
+    if (stage == 0) delivery(0).open(), delivery(1).open();
+    auto& blocks = buffers[stage % 2].activations;
+    delivery(stage).expect(sizeof blocks);
+    UNROLL (b, STAGE)
+      delivery(stage).copy(blocks[b], first + u64(stage * STAGE + b) * stride, sizeof blocks[b]);
+  }
+
+  // It is also a barrier, after which the other buffer is free.
+  DEVICE void await(u32 stage) const {
+    __syncthreads();
+    delivery(stage).await(stage / 2);
+  }
+#else
+  // Each block is copied by its own threads.
+  DEVICE void start(u32 stage) const {
+    constexpr u32 QUADS = OCTETS * sizeof(Octet) / 16, COPIERS = THREADS / STAGE;
+    const u32 b = threadIdx.x / COPIERS;
+    const uint4* from = (const uint4*)(first + u64(stage * STAGE + b) * stride);
+    uint4* to = (uint4*)buffers[stage % 2].activations[b];
+    UNROLL (i, (QUADS + COPIERS - 1) / COPIERS) {
+      const u32 at = threadIdx.x % COPIERS + i * COPIERS;
+      if (QUADS % COPIERS == 0 || at < QUADS) copy_to_shared(to + at, from + at);
+    }
+  }
+
+  DEVICE void await(u32) const {
+    await_copies();
+    __syncthreads();
+  }
+#endif
+};
+
 template <class F>
 DEVICE void multiply(Matrix matrix, Matrix up, const Octet* x, u32 tokens, u32 chunks,
                      const float* residual, Sorted sorted) {
@@ -52,7 +99,7 @@ DEVICE void multiply(Matrix matrix, Matrix up, const Octet* x, u32 tokens, u32 c
   const u32 source_row = min(matrix_row(own_row), matrix.rows - 1);
   const u8* tiles = (GATED && own_row & 8 ? up.weights : matrix.weights) +
                     u64(source_row / 32) * chunks * F::TILE_BYTES;
-  const u32 stride = gridDim.x * OCTETS;
+  const Supply<F> supply{buffers, x + blockIdx.x * OCTETS, gridDim.x * OCTETS};
 
   // A block counts from the start of the row. Past its end the last chunk comes again, unused.
   const auto fetch = [&](u32 block) {
@@ -66,19 +113,8 @@ DEVICE void multiply(Matrix matrix, Matrix up, const Octet* x, u32 tokens, u32 c
     to.codes[b][1][own_row] = {w.codes[4], w.codes[5], w.codes[6], w.codes[7]};
     to.scales[b][own_row] = {w.scale[0], w.minimum[0], w.scale[1], w.minimum[1]};
   };
-  // Each block of activations is copied by its own threads.
-  const auto copy_activations = [&](u32 stage) {
-    constexpr u32 QUADS = OCTETS * sizeof(Octet) / 16, COPIERS = THREADS / STAGE;
-    const u32 b = threadIdx.x / COPIERS, first = threadIdx.x % COPIERS;
-    const Octet* from = x + u64(stage * STAGE + b) * stride + blockIdx.x * OCTETS;
-    uint4* to = (uint4*)buffers[stage % 2].activations[b];
-    UNROLL (i, (QUADS + COPIERS - 1) / COPIERS) {
-      const u32 at = first + i * COPIERS;
-      if (QUADS % COPIERS == 0 || at < QUADS) copy_to_shared(to + at, (const uint4*)from + at);
-    }
-  };
 
-  copy_activations(0);
+  supply.start(0);
   UNROLL (turn, TURNS) {
     const u32 block = turn * TURN_BLOCKS + own_block;
     publish(F::unpack(fetch(block), block), block);
@@ -88,9 +124,8 @@ DEVICE void multiply(Matrix matrix, Matrix up, const Octet* x, u32 tokens, u32 c
   float totals[M][N][4] = {}, sums[M][N][4] = {};
 #pragma unroll 1
   for (u32 stage = 0; stage < chunks * STAGES; stage++) {
-    await_copies();
-    __syncthreads();
-    if (stage + 1 < chunks * STAGES) copy_activations(stage + 1);
+    supply.await(stage);
+    if (stage + 1 < chunks * STAGES) supply.start(stage + 1);
 #pragma unroll TURNS_UNROLLED
     for (u32 turn = 0; turn < TURNS; turn++, next += TURN_BLOCKS) {
       const Block w = F::unpack(packed, next % CHUNK_BLOCKS);
