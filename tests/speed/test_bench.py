@@ -54,6 +54,25 @@ def test_a_peer_is_reported_at_its_best_settings_for_each_phase(seeded, tmp_path
     assert speeds.ratios(speeds.ours[1]) == {"llama-bench abc": speeds.ours[1].rate / 30}
 
 
+@needs_posix
+def test_a_setting_at_which_a_peer_fails_is_named_and_the_others_count(seeded, tmp_path):
+    peer = tmp_path / "llama-bench"
+    peer.write_text(f"#!{sys.executable}{STAND_IN}    sys.exit(on and repack)")
+    peer.chmod(0o755)
+    prefill, _ = qdiff.bench(seeded(), against=[peer], rounds=2, **SMALL).peers
+    assert prefill.samples == (200, 200)
+    assert prefill.detail == "-fa on --repack 0; failed with -fa on --repack 1"
+
+
+@needs_posix
+def test_a_peer_that_fails_at_every_setting_is_an_error(seeded, tmp_path):
+    peer = tmp_path / "llama-bench"
+    peer.write_text(f"#!{sys.executable}{STAND_IN}    sys.exit('no such model')")
+    peer.chmod(0o755)
+    with pytest.raises(qdiff.QdiffError, match=r"failed \(no such model\)"):
+        qdiff.bench(seeded(), against=[peer], **SMALL)
+
+
 def test_the_command_drives_real_llama_bench(seeded, capsys):
     peer = peers.program("llama-bench")
     flags = ["-m", str(seeded()), "-p", "8", "-n", "2", "-d", "4", "-r", "1", "-t", "1"]

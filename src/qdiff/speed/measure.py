@@ -136,13 +136,14 @@ def _timing(engine: str, phase: Phase, rates: list[float], detail: str) -> Timin
 
 
 class _Race:
-    """Finds a peer's best settings. One leaves the race only when it is clearly slower."""
+    """Finds a peer's best settings. One leaves the race only if it is clearly slower, or fails."""
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.samples: dict[Phase, dict[Setting, list[float]]] = {
             phase: {setting: [] for setting in peer.settings()} for phase in peer.phases
         }
+        self.failed: list[Setting] = []
 
     def lap(self, model: Path) -> None:
         for running in self.samples.values():
@@ -151,12 +152,23 @@ class _Race:
                 del running[setting]
         for setting in self.peer.settings():
             if phases := {phase for phase, running in self.samples.items() if setting in running}:
-                for phase, rate in self.peer.rates(model, setting, phases).items():
-                    self.samples[phase][setting].append(rate)
+                self._run(model, setting, phases)
+
+    def _run(self, model: Path, setting: Setting, phases: set[Phase]) -> None:
+        try:
+            for phase, rate in self.peer.rates(model, setting, phases).items():
+                self.samples[phase][setting].append(rate)
+        except QdiffError:
+            self.failed.append(setting)
+            for phase in phases:
+                del self.samples[phase][setting]
+            if not all(self.samples.values()):
+                raise
 
     def best(self, phase: Phase) -> Timing:
+        failed = "".join(f"; failed with {' '.join(setting)}" for setting in self.failed)
         timings = (
-            _timing(self.peer.name, phase, rates, " ".join(setting))
+            _timing(self.peer.name, phase, rates, " ".join(setting) + failed)
             for setting, rates in self.samples[phase].items()
         )
         return max(timings, key=lambda timing: timing.rate)
