@@ -25,6 +25,7 @@ SMALL = replace(SHAPES["llama"], layers=1)
 HOW = {"ignore_eos": True, "digest": True}
 WARM = Sampling(1.0, top_p=0.9, seed=3)
 ONE_TOKEN = Sampling(logit_bias={9: 100})  # Its text repeats, on any weights.
+FOUR_TOKENS = Sampling(50.0, logit_bias=dict.fromkeys(range(9, 13), 10**4))  # Its repeats mislead.
 
 
 @pytest.fixture
@@ -161,10 +162,17 @@ def test_it_backs_off_where_rows_are_dear(seeded, clock, stepping):
 
 def test_it_backs_off_where_repeats_mislead(seeded, clock, stepping):
     model = priced(clock, seeded(SMALL), row=0.3)
-    four_tokens = Sampling(50.0, logit_bias=dict.fromkeys(range(9, 13), 10**4))
-    model.generate(IDS[:1], 400, sampling=four_tokens)
+    model.generate(IDS[:1], 400, sampling=FOUR_TOKENS)
     assert model.scheduler.speculator.guessed
     assert clock.now < 400 * 1.05
+
+
+def test_a_short_text_does_not_pay_to_learn_what_a_second_row_costs_on_cuda(seeded, clock):
+    model = qdiff.load(seeded(SMALL), threads=1)
+    clock.charge(model.runner, 1, 0.04, leap=2)
+    model.scheduler.speculator = Speculator(False, device="cuda")
+    model.generate(IDS[:1], 100, sampling=FOUR_TOKENS)
+    assert clock.now < 100 * 1.05
 
 
 def test_a_large_batch_is_left_alone(seeded, clock):

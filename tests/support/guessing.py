@@ -42,14 +42,17 @@ class Clock:
         for module in scheduler, steps, draft:
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
-    def charge(self, runner, step, row, planning=0):
-        """A step takes `step`, each further row `row`, and a size's first two uses `planning`."""
+    def charge(self, runner, step, row, planning=0, leap=0):
+        """A step takes `step`, each further row `row`, and a size's first two uses `planning`.
+
+        Any step of several rows also takes `leap`.
+        """
         uses = Counter()
 
         def charged(run, feeds, *arguments, **keywords):
             rows = sum(len(feed.ids) for feed in feeds)
             uses[rows] += 1
-            self.now += step + row * (rows - 1) + planning * (uses[rows] <= 2)
+            self.now += step + row * (rows - 1) + leap * (rows > 1) + planning * (uses[rows] <= 2)
             return run(feeds, *arguments, **keywords)
 
         for name in "draw", "start":
