@@ -38,9 +38,8 @@ def some_sampling(rng):
     )
 
 
-@pytest.fixture(scope="module", params=[target for target in TARGETS if target != "webgpu"])
+@pytest.fixture(scope="module", params=TARGETS)
 def draw(request):
-    """WebGPU's logits go to the host's sampler."""
     backend = backend_for(request.param)
 
     def on_device(rows, draws):
@@ -49,7 +48,7 @@ def draw(request):
         step = [Segment(None, 0, len(rows), len(rows))]
         return backend.compile(graph).draw({"x": rows}, step, draws, True)
 
-    if request.param == "cuda":
+    if request.param in ("cuda", "webgpu"):
         return on_device
     return lambda rows, draws: draw_on_host(rows, draws, True, backend.machine, backend.threads)
 

@@ -6,7 +6,7 @@ SAMPLES = 4  # The least of these counts, since noise only adds.
 PERIOD = 128  # Steps. A size that goes unused for so long is forgotten, and may be tried again.
 # Before they are measured, what any further rows and what each of them add to a step of one. CUDA's
 # kernels for one row are much quicker than those for two.
-ROW_SHARES, CUDA_ROW_SHARES = (0, 0.15), (0.75, 0.06)
+ROW_SHARES, CUDA_ROW_SHARES = (0.0, 0.15), (0.75, 0.06)
 
 
 class Costs:

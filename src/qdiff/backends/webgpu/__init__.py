@@ -1,12 +1,9 @@
 """The WebGPU back end: Metal on a Mac and Vulkan elsewhere, through `wgpu`."""
 
-from functools import cached_property
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from qdiff.backends.cpu import CpuBackend
 from qdiff.backends.cpu.options import choose_threads
 from qdiff.backends.interface import Pool, require_kernels
 from qdiff.backends.webgpu.blocks import WebGpuBlocks
@@ -15,6 +12,7 @@ from qdiff.backends.webgpu.layout import Matrix, pitch, upload
 from qdiff.backends.webgpu.lowering import can_run
 from qdiff.backends.webgpu.plan import Planner
 from qdiff.backends.webgpu.program import WebGpuProgram, Workspace
+from qdiff.backends.webgpu.sampler import HostSampler
 from qdiff.backends.webgpu.tuning import HARDWARE, SOFTWARE
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
@@ -43,16 +41,13 @@ class WebGpuBackend:
     def __init__(self, driver: str | None = None, threads: int | None = None) -> None:
         """`driver` is "metal" or "vulkan" to insist on one. The `threads` draw tokens."""
         self.threads = choose_threads(threads)
+        self._sampler = HostSampler(self.threads)
         adapter = adapters(driver)[0]
         self.device, self.description = open_device(adapter), str(adapter)
         self.tuning = SOFTWARE if adapter.software else HARDWARE
         self._matrices: dict[Weights, Matrix] = {}
         self._vectors: dict[Tensor, Buffer] = {}
         self._workspace: Workspace = WeakValueDictionary()
-
-    @cached_property
-    def machine(self) -> Any:
-        return CpuBackend(self.threads).machine
 
     def has_kernel(self, graph: Graph, node: Node) -> bool:
         return can_run(node.op, graph.arithmetic == "exact")
@@ -70,7 +65,7 @@ class WebGpuBackend:
                 if tensor not in self._vectors:
                     self._vectors[tensor] = self._upload_vector(tensor)
             planner = Planner(graph, self.tuning, self._matrices, self._vectors)
-            return WebGpuProgram(self.device, planner, self._workspace)
+            return WebGpuProgram(self.device, planner, self._workspace, self._sampler)
 
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(*(WebGpuBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))

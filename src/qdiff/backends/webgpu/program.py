@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 
 from qdiff.arrays import Floats
+from qdiff.backends.drawing import Drawn
 from qdiff.backends.interface import Pool, Segment, cut_into_steps
 from qdiff.backends.webgpu.device import Buffer, Device, Kernel, native_calls
 from qdiff.backends.webgpu.layout import pitch
 from qdiff.backends.webgpu.lowering import launches
 from qdiff.backends.webgpu.plan import Grid, Launch, Options, Planner, Value
+from qdiff.backends.webgpu.sampler import HostSampler
 from qdiff.backends.webgpu.step import Rows, Step
 from qdiff.errors import QdiffError
 from qdiff.graph import ExpertMatMul, Input
 from qdiff.graph.buffers import share_buffers
 from qdiff.graph.operation import KeysAndValues
 from qdiff.numerics import exact
+from qdiff.numerics.sampling import Draw
 
 # Up to here, attention has too few queries to fill a GPU without its tiles: tokens, or sequences
 # of one token each.
@@ -35,7 +38,10 @@ Workspace = MutableMapping[tuple[int, int], Buffer]
 
 
 class WebGpuProgram:
-    def __init__(self, device: Device, planner: Planner, workspace: Workspace) -> None:
+    def __init__(
+        self, device: Device, planner: Planner, workspace: Workspace, sampler: HostSampler
+    ) -> None:
+        self._sampler = sampler
         self._device, self._graph, self._workspace = device, planner.graph, workspace
         self._launches = list(launches(planner))
         nodes = self._graph.nodes
@@ -56,14 +62,36 @@ class WebGpuProgram:
         self._results: Buffer = None
 
     def run(self, inputs: Mapping[str, Floats], segments: Sequence[Segment]) -> dict[str, Floats]:
-        results, row = [], 0
+        wanted, tokens = sum(s.wanted for s in segments), sum(s.tokens for s in segments)
+        outputs = {
+            x.name: np.empty((wanted if x.rows == "wanted" else tokens, self._width(x)), np.float32)
+            for x in self._outputs
+        }
+        self._fill(outputs, inputs, segments)
+        return outputs
+
+    def draw(
+        self,
+        inputs: Mapping[str, Floats],
+        segments: Sequence[Segment],
+        draws: Sequence[Draw],
+        hashed: bool,
+    ) -> Drawn:
+        logits = self._sampler.room(len(draws), self._graph.named["logits"].width)
+        self._fill({"logits": logits}, inputs, segments)
+        return self._sampler.draw(logits, draws, hashed)
+
+    def _width(self, value: Value) -> int:
+        return self._graph.named[value.name].width
+
+    def _fill(
+        self, outputs: dict[str, Floats], inputs: Mapping[str, Floats], segments: Sequence[Segment]
+    ) -> None:
+        row = 0
         for step in self._steps(segments):
-            rows = {x.name: inputs[x.name][row : row + step.tokens] for x in self._inputs}
-            results.append(self._run(step, rows))
+            self._start(step, {x.name: inputs[x.name][row:][: step.tokens] for x in self._inputs})
+            outputs = self._read(step, outputs)
             row += step.tokens
-        if len(results) == 1:
-            return results[0]
-        return {name: np.vstack([result[name] for result in results]) for name in results[0]}
 
     def _most_rows(self, rows: Rows) -> int:
         """How many rows of this kind the device's limits allow in a step."""
@@ -97,7 +125,7 @@ class WebGpuProgram:
         fits = few and step.count("parts") <= self._most["parts"]
         return step if fits else replace(step, split=False)
 
-    def _run(self, step: Step, inputs: Mapping[str, Floats]) -> dict[str, Floats]:
+    def _start(self, step: Step, inputs: Mapping[str, Floats]) -> None:
         queue, (now, tables) = self._device.queue, step.tables()
         self._reserve(step)
         if tables.nbytes > self._tables.size:
@@ -113,7 +141,6 @@ class WebGpuProgram:
             queue.write_buffer(self._buffers[value], 0, x)
 
         self._submit(step, cache.pool if (cache := step.segments[0].cache) else None)
-        return self._read(step)
 
     def _reserve(self, step: Step) -> None:
         """Grow the buffers, by doubling, until the step fits."""
@@ -201,8 +228,9 @@ class WebGpuProgram:
             yield value, offset, size
             offset += size
 
-    def _read(self, step: Step) -> dict[str, Floats]:
-        results, outputs = self._results, {}
+    def _read(self, step: Step, outputs: Mapping[str, Floats]) -> dict[str, Floats]:
+        """Into the first rows of `outputs`. It returns the rows that are left."""
+        results, left = self._results, {}
         self._room, room = dict.fromkeys(self._room, 0), self._room  # In case the wait is cut off.
         try:
             results.map_sync("READ_NOSYNC")
@@ -214,13 +242,15 @@ class WebGpuProgram:
         faulted = bool(memory[:1].view(np.uint32)[0])
         for value, offset, size in self._spans(step):
             rows = memory[offset // 4 : (offset + size) // 4].reshape(-1, value.row_bytes // 4)
-            outputs[value.name] = rows[:, : self._graph.named[value.name].width].copy()
+            if (output := outputs.get(value.name)) is not None:
+                output[: len(rows)] = rows[:, : self._width(value)]
+                left[value.name] = output[len(rows) :]
         del memory, rows  # The mapping cannot end while arrays view it.
         results.unmap()
         self._room = room
         if faulted:
             raise QdiffError(exact.NOT_FINITE)
-        return outputs
+        return left
 
 
 def _encode(compute: Any, dispatches: Sequence[Dispatch], pool: Pool | None) -> None:
