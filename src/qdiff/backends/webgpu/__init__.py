@@ -40,8 +40,7 @@ class WebGpuBackend:
 
     def __init__(self, driver: str | None = None, threads: int | None = None) -> None:
         """`driver` is "metal" or "vulkan" to insist on one. The `threads` draw tokens."""
-        self.threads = choose_threads(threads)
-        self._sampler = HostSampler(self.threads)
+        self._sampler = HostSampler(choose_threads(threads))
         adapter = adapters(driver)[0]
         self.device, self.description = open_device(adapter), str(adapter)
         self.tuning = SOFTWARE if adapter.software else HARDWARE

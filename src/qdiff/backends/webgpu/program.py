@@ -242,9 +242,8 @@ class WebGpuProgram:
         faulted = bool(memory[:1].view(np.uint32)[0])
         for value, offset, size in self._spans(step):
             rows = memory[offset // 4 : (offset + size) // 4].reshape(-1, value.row_bytes // 4)
-            if (output := outputs.get(value.name)) is not None:
-                output[: len(rows)] = rows[:, : self._width(value)]
-                left[value.name] = output[len(rows) :]
+            outputs[value.name][: len(rows)] = rows[:, : self._width(value)]
+            left[value.name] = outputs[value.name][len(rows) :]
         del memory, rows  # The mapping cannot end while arrays view it.
         results.unmap()
         self._room = room
