@@ -21,11 +21,11 @@ from qdiff.making.seeded import write_seeded
 
 MODELS = ["1b-Q4_K_M", "1b-Q8_0", "8b-Q4_K_M", "8b-Q8_0"]
 PROMPT, GENERATED, ROUNDS = 512, 64, 3
-SEQUENCES, BATCH_STEPS = (1, 2, 4, 8, 16, 32, 64, 128), 16
+SEQUENCES, BATCH_STEPS = (2, 4, 8, 16, 32, 64, 128), 16
 
 
 def rates(model):
-    """Of prefill and decode, as llama-bench times them. Every call's logits reach the host."""
+    """Of prefill and decode through `feed`, whose logits reach the host, and of generation."""
     rng, found = np.random.default_rng(0), []
     for shape in (1, PROMPT), (GENERATED, 1):
         session, calls = model.session(), rng.integers(model.vocabulary_size, size=shape).tolist()
@@ -33,14 +33,14 @@ def rates(model):
         for ids in calls:
             session.feed(ids, last=1)
         found.append(np.prod(shape) / (time.perf_counter() - start))
-    return found
+    return [*found, batch_rate(model, 1, GENERATED)]
 
 
-def batch_rate(model, sequences):
+def batch_rate(model, sequences, steps=BATCH_STEPS):
     """Sampled and digested, from prompts of one token."""
     prompts = [[token] for token in range(sequences)]
     step_seconds(model, prompts, 1, SAMPLED)
-    return sequences / step_seconds(model, prompts, BATCH_STEPS, SAMPLED)
+    return sequences / step_seconds(model, prompts, steps, SAMPLED)
 
 
 def memory_in_use():
@@ -53,17 +53,18 @@ def measure(path):
     webgpu = qdiff.load(path, "exact@webgpu", speculate=False)
     rates(webgpu)
     sizes = [f"{size / 1e9:.2f}" for size in (path.stat().st_size, memory_in_use() - before)]
-    cuda = qdiff.load(path, "exact@cuda")
+    cuda = qdiff.load(path, "exact@cuda", speculate=False)
     rates(cuda), rates(cuda)  # The second turn records its graphs.
     turns = [rates(webgpu) + rates(cuda) for _ in range(ROUNDS)]
     medians = list(map(statistics.median, zip(*turns, strict=True)))
-    pairs = [f"{a:,.0f} | {a / b:.2f}" for a, b in zip(medians[:2], medians[2:], strict=True)]
+    pairs = [f"{a:,.0f} | {a / b:.2f}" for a, b in zip(medians[:3], medians[3:], strict=True)]
     return [path.stem, *pairs, *sizes, *(f"{batch_rate(webgpu, n):,.0f}" for n in SEQUENCES)]
 
 
 def main(folder, *names):
     print(
-        "| model | prefill | of CUDA | decode | of CUDA | file, GB | GPU, GB |",
+        "| model | prefill | of CUDA | decode | of CUDA | generation | of CUDA |",
+        "file, GB | GPU, GB |",
         *(f"{count} sequences |" for count in SEQUENCES),
     )
     for name in names or MODELS:

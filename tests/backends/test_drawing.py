@@ -1,5 +1,7 @@
 """Every device's sampler and hash, held to the NumPy definition and to the `blake3` library."""
 
+import math
+
 import numpy as np
 import pytest
 from support.backends import TARGETS, backend_for
@@ -24,7 +26,7 @@ ROWS = {
     "huge": lambda rng, size: 3e38 * rng.uniform(-1, 1, size),
 }
 SETTINGS = {
-    "temperature": [0, 1e-300, 0.05, 0.8, 1, 1, 7, 1e30],
+    "temperature": [0, 1e-300, 0.05, 0.8, 1, 1, 7, 1e30, 3e38],
     "top_k": [0, 0, 0, 1, 2, 40, 3000, 2**40],
     "top_p": [1, 1, 1e-300, 0.3, 0.95, 1 - 2**-50],
     "min_p": [0, 0, 0, 1e-9, 0.05, 1],
@@ -62,6 +64,17 @@ def test_any_row_gives_the_definitions_token_and_hash(draw, size, rng):
         assert drawn.tokens == [s.choose(row, 7) for s, row in zip(samplings, rows, strict=True)]
         assert drawn.hashes == list(map(step_hash, rows))
         np.testing.assert_array_equal(drawn.logits(2), rows[2])
+
+
+def test_top_p_rounds_its_share_as_float64_does(draw):
+    """A tenth of ten equal weights is one of them, though 0.1 is a little more than a tenth."""
+    for size in 10, 30, 4100:
+        shares = np.array([count / size for count in range(1, 10)])
+        shares = np.concatenate([np.nextafter(shares, 0), shares, np.nextafter(shares, 1)])
+        rows = np.zeros((len(shares), size), np.float32)
+        last_kept = [Sampling(1, top_p=p).draw(0)._replace(random=2**64 - 1) for p in shares]
+        kept = [-(-math.ceil(size * 2**32 * p) // 2**32) for p in shares]
+        assert [token + 1 for token in draw(rows, last_kept).tokens] == kept
 
 
 def test_a_row_that_is_not_finite_gets_no_token_and_spares_the_others(draw, rng):

@@ -111,6 +111,23 @@ def test_the_probe_refuses_kernels_that_fuse(backend):
 
 
 @pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [("rounds < 7", "rounds < 6", "hashes of logits"), ("~id, rank", "rank, ~id", "other tokens")],
+)
+def test_the_probe_refuses_a_sampler_that_errs(backend, right, wrong, message):
+    compile_source = backend.device.compile
+    backend.device._kernels = {
+        key: kernel
+        for key, kernel in backend.device._kernels.items()
+        if key[0] not in ("sample", "hash")
+    }
+    backend.device.compile = lambda source: compile_source(source.replace(right, wrong))
+    backend.description += f", with {wrong}"
+    with pytest.raises(QdiffError, match=f"failed the probe for exact: .*{message}"):
+        require_exact(backend)
+
+
+@pytest.mark.parametrize(
     ("formats", "columns", "biased", "tokens"),
     [
         (("Q8_0", "Q8_0", "Q4_1"), 4640, False, 1),  # More chunks than slices, then part of one.
@@ -169,11 +186,25 @@ def test_weights_and_steps_are_split_to_fit_the_limits(backend, seeded, limit, m
     assert max(len(matrix.pieces) for matrix in backend._matrices.values()) > 1
 
 
+def test_a_batch_that_the_limits_cut_up_draws_the_same(backend, seeded):
+    backend.device.buffer_limit = 250_000
+    prompts = [[token] for token in IDS[:15]]
+    how = {"sampling": qdiff.Sampling(1, 9), "ignore_eos": True, "digest": True}
+    model, oracle = model_on(backend, seeded(ONE_LAYER)), numpy_model(seeded(ONE_LAYER))
+    assert model.runner.program(model.runner.graph())._most["wanted"] < len(prompts)
+    assert model.generate_batch(prompts, 2, **how) == oracle.generate_batch(prompts, 2, **how)
+
+
 def test_a_dropped_model_leaves_nothing_on_the_device(backend, seeded):
     import wgpu
 
     def use():
-        session = model_on(backend_for("webgpu"), seeded(ONE_LAYER)).session(8)
+        model = model_on(backend_for("webgpu"), seeded(ONE_LAYER))
+        job = model._job(IDS[:3], 9, qdiff.Sampling(), True, keeps_logits=False)
+        # It stops when its next step is already recorded.
+        requests = model.scheduler.submit([replace(job, stop_ids=range(517))], ahead=4)
+        assert len(list(model.scheduler.follow(requests))) == 1
+        session = model.session(8)
         session.feed(IDS[:3])
         session.feed(IDS[3:4])
 

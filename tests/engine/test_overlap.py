@@ -18,7 +18,7 @@ STEM = [(7 * i * i + 3 * i + 11) % 500 for i in range(140)]
 STOPS = range(0, 517, 29)
 
 
-@pytest.fixture(params=[target for target in DEVICES if target != "webgpu"])
+@pytest.fixture(params=DEVICES)
 def backend(request, monkeypatch):
     monkeypatch.setattr(CpuProgram, "start", start_on_cpu, raising=False)
     return backend_for(request.param, 1)

@@ -81,6 +81,8 @@ def _with_entry(metal, buffers, size):
             index = buffers.index(name if name in buffers else re.sub(r"_\d*$", "", name))
             arguments.append(f"*({kind.rstrip('&')}*)buffers[{index}]")
     x, y, z = size
+    # A vector's constructors are macros here, which only another macro can stand for.
+    metal = re.sub(r"typedef (metal::\w+\d) (\w+);", r"#define \2 \1", metal)
     return f"""{metal}
 {"".join(f"static {kind} {name};" for kind, name in shared)}
 extern "C" int threadgroup_bytes() {{  // Metal rounds each variable up to 16 bytes.

@@ -56,8 +56,8 @@ class Buffer:
         self.bytes = padded[-padded.ctypes.data % 256 :][:size]
         self.address = self.bytes.ctypes.data
 
-    def map_sync(self, mode):
-        pass
+    def map_async(self, mode, offset, size):
+        return SimpleNamespace(sync_wait=lambda: None)
 
     def read_mapped(self, copy):
         return self.bytes.data
@@ -127,6 +127,9 @@ class Device:
         for name, value in required_limits.items():
             _require(LIMITS, name, value)
         self.limits, self.queue = required_limits, Queue()
+
+    def _poll_wait(self):
+        pass
 
     def create_buffer(self, size, usage):
         _require(self.limits, "max-buffer-size", size)

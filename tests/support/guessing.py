@@ -11,7 +11,7 @@ from qdiff.engine.speculation import Speculator
 
 def start_on_cpu(program, inputs, segments, draws, hashed, late):
     """A GPU's `start`. As its queue does, this runs the steps in the order of their starts."""
-    if (replaced := late()) is None:
+    if (replaced := late() if late else {}) is None:
         return None
     drawn = draw_on_host(program.run(inputs | replaced, segments)["logits"], draws, hashed)
     return SimpleNamespace(tokens=lambda: drawn.tokens, hashes=lambda: drawn.hashes)

@@ -26,7 +26,7 @@ def open_backend(setup: Setup, threads: int | None = None, isa: str | None = Non
     else:
         from qdiff.backends.webgpu import WebGpuBackend
 
-        backend = WebGpuBackend(None if setup.device == "webgpu" else setup.device, threads)
+        backend = WebGpuBackend(None if setup.device == "webgpu" else setup.device)
     if setup.is_exact:
         require_exact(backend)
     return backend

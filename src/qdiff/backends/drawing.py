@@ -11,7 +11,7 @@ import numpy as np
 
 import qdiff._native as _native
 from qdiff.arrays import Floats
-from qdiff.numerics.digest import step_hash
+from qdiff.numerics.digest import STEP_HASH_BYTES, step_hash
 from qdiff.numerics.sampling import Draw
 
 DRAW = struct.Struct("<fIdf4xQ")  # As the kernels read one.
@@ -62,6 +62,10 @@ def draw_shaped(logits: Floats, draw: Draw) -> int:
 
 def packed(draws: Sequence[Draw]) -> bytes:
     return b"".join(DRAW.pack(*draw) for draw in draws)
+
+
+def split_hashes(joined: bytes) -> list[bytes]:
+    return [joined[at : at + STEP_HASH_BYTES] for at in range(0, len(joined), STEP_HASH_BYTES)]
 
 
 @cache

@@ -2,7 +2,8 @@
 
 A shader compiler may fuse a multiply with an add, reorder a sum, approximate a division or a
 square root, or flush a subnormal scale. Each changes some of the probe's results. An operation
-that the layer lacks is probed on its first test case, when a model needs it.
+that the layer lacks is probed on its first test case, when a model needs it. The sampler is
+held to the host's, on a few rows.
 """
 
 import functools
@@ -13,6 +14,7 @@ import numpy as np
 from qdiff import graph as ops
 from qdiff.arrays import Floats
 from qdiff.backends.cases import cases_of, graph_of
+from qdiff.backends.drawing import draw_on_host
 from qdiff.backends.interface import Backend, Segment, new_cache
 from qdiff.backends.numpy import NumpyBackend
 from qdiff.errors import QdiffError
@@ -22,12 +24,15 @@ from qdiff.graph.builder import Builder
 from qdiff.host import default_floats
 from qdiff.making.random_weights import random_vector, seeded_tensor
 from qdiff.numerics import exact
+from qdiff.numerics.sampling import Sampling
 from qdiff.numerics.setup import Setup
 
 WIDTH, HIDDEN = 256, 512  # Two chunks in the last product, so that their order counts.
 HEADS, HEAD_SIZE = 4, 64
 # Tokens and wanted tokens: a prefill that crosses a tile of keys, then a decode step.
 STEPS = ((exact.TILE + 2, 24), (1, 1))
+VOCABULARY = 5000  # More than one workgroup takes.
+SAMPLINGS = Sampling(), Sampling(8, top_p=0.9), Sampling(8, 300, 0.95, 0.01)
 
 Kind = type[Op] | None  # None is the whole layer.
 
@@ -43,7 +48,8 @@ def require_exact(backend: Backend, kinds: Iterable[type[Op]] = ()) -> None:
     for kind in None, *kinds:
         if kind in passed:
             continue
-        if (graph := graph_for(backend, kind)) and (found := difference(backend, graph)):
+        found = difference(backend, graph) if (graph := graph_for(backend, kind)) else None
+        if found := found or (None if kind else _drawing_difference(backend)):
             raise QdiffError(
                 f"{backend.description} failed the probe for exact: {found}. "
                 "Run exact on the CPU or f32 on this device, or try another driver."
@@ -81,6 +87,22 @@ def _first_difference(backend: Backend, graph: Graph) -> str | None:
                     f"{expected[name].size} values in {'prefill' if tokens > 1 else 'decode'}"
                 )
     return None
+
+
+@default_floats()
+def _drawing_difference(backend: Backend) -> str | None:
+    build = Builder(Setup.parse("exact"))
+    x = build.input("x", VOCABULARY)
+    program = backend.compile(build.graph(build.node("logits", ops.Last(), x)))
+    if not hasattr(program, "draw"):
+        return None
+    draws = [sampling.draw(position) for sampling in SAMPLINGS for position in range(2)]
+    rows = _input(x, 0, len(draws))
+    found = program.draw({"x": rows}, [Segment(None, 0, len(rows), len(rows))], draws, True)
+    expected = draw_on_host(rows, draws, True)
+    if found.hashes != expected.hashes:
+        return "its hashes of logits differ"
+    return None if found.tokens == expected.tokens else "it draws other tokens"
 
 
 def _run(backend: Backend, graph: Graph) -> Iterator[dict[str, Floats]]:

@@ -183,18 +183,17 @@ class Runner:
     ) -> Flight | None:
         """As `draw`, for feeds that fit one step, but without waiting for it.
 
-        `ids` is called when all else is ready. It gives the feeds' true ids, or None for no step.
+        `ids` is called when all else is ready. It gives the feeds' true ids, or None if the step
+        is of no use. Then it may not start.
         """
         packed = self.backend.unpacks_inputs
         segments = [Segment(f.cache, f.start, len(f.ids), f.wanted) for f in feeds]
         program: Any = self.program(self.graph())
 
         def late() -> dict[str, Any] | None:
-            if ids is None:
-                return {}
-            return self._embeddings(found, packed) if (found := ids()) else None
+            return self._embeddings(found, packed) if ids and (found := ids()) else None
 
-        return program.start(self.inputs(feeds, packed), segments, draws, hashed, late)
+        return program.start(self.inputs(feeds, packed), segments, draws, hashed, ids and late)
 
     @property
     def _most_rows(self) -> int:

@@ -28,7 +28,7 @@ class Underway:
     def followed_by(self, runner: Runner, feeds: Feeds) -> "Underway | None":
         """Start a step of some of these requests, each with the token that this one gives it.
 
-        All else is made ready meanwhile. It is not started if every text ends here.
+        All else is made ready meanwhile. It need not start if every text ends here.
         """
         rows = {request: row for row, request in enumerate(self.feeds)}
         picks = [rows[request] for request in feeds]

@@ -179,7 +179,7 @@ class DrawingProgram(CudaProgram):
         draws: Sequence[Draw],
         hashed: bool,
     ) -> Drawn:
-        flight = self.start(inputs, segments, draws, hashed, dict)
+        flight = self.start(inputs, segments, draws, hashed, None)
         assert flight
         plan = self._plan(Shape.of(self._used(inputs), segments, fetches=False))
         return Drawn(flight.tokens(), flight.hashes(), lambda row: plan.read("logits", 1, row)[0])
@@ -190,7 +190,7 @@ class DrawingProgram(CudaProgram):
         segments: Sequence[Segment],
         draws: Sequence[Draw],
         hashed: bool,
-        late: Callable[[], Mapping[str, Floats | PackedRows] | None],
+        late: Callable[[], Mapping[str, Floats | PackedRows] | None] | None,
     ) -> CudaFlight | None:
         """The GPU is idle from the last step's tokens to `plan.launch`, so little is done there."""
         backend, used = self.backend, self._used(inputs)
@@ -199,7 +199,7 @@ class DrawingProgram(CudaProgram):
         try:
             sampler.stage(draws)
             staged = plan.stage(used, segments, aside=True)
-            if (replaced := late()) is None:
+            if (replaced := late() if late else {}) is None:
                 backend.device.synchronize()
                 return None
             if backend.flight:

@@ -9,7 +9,7 @@ from qdiff.arrays import Array, Bytes
 from qdiff.backends.cuda.compiler import Source
 from qdiff.backends.cuda.device import Device, Launch
 from qdiff.backends.cuda.weights import covering
-from qdiff.backends.drawing import DRAW, packed
+from qdiff.backends.drawing import DRAW, packed, split_hashes
 from qdiff.errors import QdiffError
 from qdiff.numerics.digest import STEP_HASH_BYTES
 from qdiff.numerics.sampling import Draw
@@ -97,8 +97,7 @@ class CudaFlight:
     def hashes(self) -> list[bytes] | None:
         if self._hash_memory is not None:
             self._done()
-            joined, size = self._hash_memory.tobytes(), STEP_HASH_BYTES
-            self._hashes = [joined[at : at + size] for at in range(0, len(joined), size)]
+            self._hashes = split_hashes(self._hash_memory.tobytes())
             self._hash_memory = None
         return self._hashes
 

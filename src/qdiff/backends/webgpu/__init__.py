@@ -4,7 +4,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from qdiff.backends.cpu.options import choose_threads
 from qdiff.backends.interface import Pool, require_kernels
 from qdiff.backends.webgpu.blocks import WebGpuBlocks
 from qdiff.backends.webgpu.device import LIMITS, Adapter, Buffer, adapters, open_device
@@ -12,7 +11,7 @@ from qdiff.backends.webgpu.layout import Matrix, pitch, upload
 from qdiff.backends.webgpu.lowering import can_run
 from qdiff.backends.webgpu.plan import Planner
 from qdiff.backends.webgpu.program import WebGpuProgram, Workspace
-from qdiff.backends.webgpu.sampler import HostSampler
+from qdiff.backends.webgpu.sampler import DrawingProgram, can_draw
 from qdiff.backends.webgpu.tuning import HARDWARE, SOFTWARE
 from qdiff.errors import QdiffError
 from qdiff.files.tensor import Tensor
@@ -38,9 +37,8 @@ class WebGpuBackend:
     step_tokens = 512
     unpacks_inputs = False
 
-    def __init__(self, driver: str | None = None, threads: int | None = None) -> None:
-        """`driver` is "metal" or "vulkan" to insist on one. The `threads` draw tokens."""
-        self._sampler = HostSampler(choose_threads(threads))
+    def __init__(self, driver: str | None = None) -> None:
+        """`driver` is "metal" or "vulkan" to insist on one."""
         adapter = adapters(driver)[0]
         self.device, self.description = open_device(adapter), str(adapter)
         self.tuning = SOFTWARE if adapter.software else HARDWARE
@@ -64,7 +62,8 @@ class WebGpuBackend:
                 if tensor not in self._vectors:
                     self._vectors[tensor] = self._upload_vector(tensor)
             planner = Planner(graph, self.tuning, self._matrices, self._vectors)
-            return WebGpuProgram(self.device, planner, self._workspace, self._sampler)
+            kind = DrawingProgram if can_draw(graph) else WebGpuProgram
+            return kind(self.device, planner, self._workspace)
 
     def new_pool(self, graph: Graph) -> Pool:
         return Pool(*(WebGpuBlocks(self.device, x) for x in (graph.page_bytes, graph.state_bytes)))

@@ -104,6 +104,18 @@ class Device:
         self.queue.submit([])
         self.queue.on_submitted_work_done_sync()
 
+    def mapped(self, buffer: Buffer, size: int) -> memoryview:
+        """Wait for the queue, and view the start of a buffer until its `unmap`."""
+        try:
+            promise = buffer.map_async("READ_NOSYNC", 0, size)
+            self.gpu._poll_wait()  # Else another thread does, and has to wake this one.
+            promise.sync_wait()
+        except (RuntimeError, _wgpu().GPUError) as error:
+            raise QdiffError(
+                f"{self.description} stopped answering. Run on the CPU, or try again."
+            ) from error
+        return memoryview(buffer.read_mapped(copy=False))
+
     @contextlib.contextmanager
     def allocating(self, size: int, what: str, cure: str) -> Iterator[None]:
         """Turn a lack of memory into one line."""

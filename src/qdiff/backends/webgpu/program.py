@@ -1,36 +1,32 @@
 """Runs a graph's launches: gives its values buffers, records commands and reads results back."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from qdiff.arrays import Floats
-from qdiff.backends.drawing import Drawn
 from qdiff.backends.interface import Pool, Segment, cut_into_steps
 from qdiff.backends.webgpu.device import Buffer, Device, Kernel, native_calls
 from qdiff.backends.webgpu.layout import pitch
 from qdiff.backends.webgpu.lowering import launches
 from qdiff.backends.webgpu.plan import Grid, Launch, Options, Planner, Value
-from qdiff.backends.webgpu.sampler import HostSampler
+from qdiff.backends.webgpu.results import FAULT_BYTES, Results, Span
 from qdiff.backends.webgpu.step import Rows, Step
 from qdiff.errors import QdiffError
 from qdiff.graph import ExpertMatMul, Input
 from qdiff.graph.buffers import share_buffers
 from qdiff.graph.operation import KeysAndValues
-from qdiff.numerics import exact
-from qdiff.numerics.sampling import Draw
 
 # Up to here, attention has too few queries to fill a GPU without its tiles: tokens, or sequences
 # of one token each.
 SPLIT_TOKENS, SPLIT_SEQUENCES = 4, 32
 # A step goes to the queue in pieces: the GPU works while the next is recorded, and no submission
-# holds it for so long that the system resets it. Recording a step ahead is no option, since wgpu
-# never frees a command buffer that goes unsubmitted, nor the weights that it binds.
+# holds it for so long that the system resets it. Every piece must be submitted, or wgpu never
+# frees it, nor the weights that it binds.
 FIRST_LAUNCHES, MOST_LAUNCHES = 24, 128  # Each piece is twice as long as the one before.
-FAULT_BYTES = 4
 
 Dispatch = tuple[Kernel, Any, Grid, Launch]  # The second is its bind group.
 # Buffers by their size and number. Programs run one at a time, so those of a back end share them.
@@ -39,16 +35,16 @@ Workspace = MutableMapping[tuple[int, int], Buffer]
 
 class WebGpuProgram:
     def __init__(
-        self, device: Device, planner: Planner, workspace: Workspace, sampler: HostSampler
+        self, device: Device, planner: Planner, workspace: Workspace, extra: Sequence[Value] = ()
     ) -> None:
-        self._sampler = sampler
+        """`extra` values get buffers of their own, for launches that follow the graph's."""
         self._device, self._graph, self._workspace = device, planner.graph, workspace
         self._launches = list(launches(planner))
         nodes = self._graph.nodes
         self._inputs = [planner.value(node.name) for node in nodes if isinstance(node.op, Input)]
         self._outputs = [planner.value(name) for name in dict.fromkeys(self._graph.outputs)]
         used = [[x for x in a.buffers.values() if isinstance(x, Value)] for a in self._launches]
-        kept = [*self._inputs, *self._outputs]
+        kept = [*self._inputs, *self._outputs, *extra]
         self._homes = share_buffers(used, lambda x: (x.rows, x.row_bytes), kept)
         self._most = {rows: self._most_rows(rows) for rows in ("tokens", "wanted", "parts")}
 
@@ -59,39 +55,28 @@ class WebGpuProgram:
         self._now = device.buffer(32, "UNIFORM|COPY_DST")
         self._tables = device.buffer(4096)
         self._fault = device.buffer(FAULT_BYTES)
-        self._results: Buffer = None
+        self._spares: list[Buffer] = []
 
     def run(self, inputs: Mapping[str, Floats], segments: Sequence[Segment]) -> dict[str, Floats]:
-        wanted, tokens = sum(s.wanted for s in segments), sum(s.tokens for s in segments)
-        outputs = {
-            x.name: np.empty((wanted if x.rows == "wanted" else tokens, self._width(x)), np.float32)
-            for x in self._outputs
-        }
-        self._fill(outputs, inputs, segments)
-        return outputs
-
-    def draw(
-        self,
-        inputs: Mapping[str, Floats],
-        segments: Sequence[Segment],
-        draws: Sequence[Draw],
-        hashed: bool,
-    ) -> Drawn:
-        logits = self._sampler.room(len(draws), self._graph.named["logits"].width)
-        self._fill({"logits": logits}, inputs, segments)
-        return self._sampler.draw(logits, draws, hashed)
-
-    def _width(self, value: Value) -> int:
-        return self._graph.named[value.name].width
-
-    def _fill(
-        self, outputs: dict[str, Floats], inputs: Mapping[str, Floats], segments: Sequence[Segment]
-    ) -> None:
-        row = 0
+        parts, row = [], 0
         for step in self._steps(segments):
-            self._start(step, {x.name: inputs[x.name][row:][: step.tokens] for x in self._inputs})
-            outputs = self._read(step, outputs)
+            self._prepare(step)
+            self._write({name: x[row : row + step.tokens] for name, x in inputs.items()})
+            spans = [self._span(x, range(step.count(x.rows))) for x in self._outputs]
+            results = self._results(spans)
+            self._submit(self._pieces(step, self._dispatches(step), results))
+            parts.append(results.wait())
             row += step.tokens
+        joined = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        return {value.name: x for value, x in zip(self._outputs, joined, strict=True)}
+
+    def _span(self, value: Value, rows: range) -> Span:
+        node = self._graph.named.get(value.name)
+        width = node.width if node else value.row_bytes // 4
+        return Span(self._buffers[value], value.row_bytes, rows, width)
+
+    def _results(self, spans: Sequence[Span]) -> Results:
+        return Results(self._device, self._fault, spans, self._spares)
 
     def _most_rows(self, rows: Rows) -> int:
         """How many rows of this kind the device's limits allow in a step."""
@@ -125,7 +110,7 @@ class WebGpuProgram:
         fits = few and step.count("parts") <= self._most["parts"]
         return step if fits else replace(step, split=False)
 
-    def _start(self, step: Step, inputs: Mapping[str, Floats]) -> None:
+    def _prepare(self, step: Step) -> None:
         queue, (now, tables) = self._device.queue, step.tables()
         self._reserve(step)
         if tables.nbytes > self._tables.size:
@@ -134,13 +119,14 @@ class WebGpuProgram:
             self._groups, self._recent = {}, (None, [])
         queue.write_buffer(self._now, 0, now)
         queue.write_buffer(self._tables, 0, tables)
+
+    def _write(self, inputs: Mapping[str, Floats]) -> None:
         for value in self._inputs:
-            x = inputs[value.name]
+            if (x := inputs.get(value.name)) is None:
+                continue
             if padding := pitch(x.shape[1]) - x.shape[1]:
                 x = np.pad(x, ((0, 0), (0, padding)))
-            queue.write_buffer(self._buffers[value], 0, x)
-
-        self._submit(step, cache.pool if (cache := step.segments[0].cache) else None)
+            self._device.queue.write_buffer(self._buffers[value], 0, x)
 
     def _reserve(self, step: Step) -> None:
         """Grow the buffers, by doubling, until the step fits."""
@@ -154,10 +140,9 @@ class WebGpuProgram:
             for rows, old in self._room.items()
         }
         self._room = dict.fromkeys(room, 0)
-        self._buffers, self._groups, self._recent, self._results = {}, {}, (None, []), None
+        self._buffers, self._groups, self._recent = {}, {}, (None, [])
         sizes = {home: room[home.rows] * home.row_bytes for home in self._homes.values()}
-        results = FAULT_BYTES + sum(room[x.rows] * x.row_bytes for x in self._outputs)
-        total, cure = results + sum(sizes.values()), "Use a smaller model or context (-c)."
+        total, cure = sum(sizes.values()), "Use a smaller model or context (-c)."
         with self._device.allocating(total, "a step's activations", cure):
             buffers, counts = {}, Counter[int]()
             for home, size in sizes.items():
@@ -165,7 +150,6 @@ class WebGpuProgram:
                 key = size, counts[size]
                 buffers[home] = self._workspace.get(key) or self._device.buffer(size)
                 self._workspace[key] = buffers[home]
-            self._results = self._device.buffer(results, "MAP_READ|COPY_DST")
         self._buffers = {value: buffers[home] for value, home in self._homes.items()}
         self._room = room
 
@@ -204,52 +188,29 @@ class WebGpuProgram:
             self._groups[launch, kernel] = self._device.bind(kernel, 0, buffers)
         return kernel, self._groups[launch, kernel], grid, launch
 
-    def _submit(self, step: Step, pool: Pool | None) -> None:
-        dispatches, first, count = self._dispatches(step), 0, FIRST_LAUNCHES
+    def _pieces(
+        self,
+        step: Step,
+        dispatches: Sequence[Dispatch],
+        results: Results,
+        cleared: Sequence[Buffer] = (),
+    ) -> Iterator[Any]:
+        """The step's command buffers, each recorded when it is asked for."""
+        pool = cache.pool if (cache := step.segments[0].cache) else None
+        first, count = 0, FIRST_LAUNCHES
         while first <= len(dispatches):
             encoder = self._device.gpu.create_command_encoder()
-            if first == 0:
-                encoder.clear_buffer(self._fault)
+            for buffer in () if first else (self._fault, *cleared):
+                encoder.clear_buffer(buffer)
             _encode(encoder.begin_compute_pass(), dispatches[first : first + count], pool)
             if first + count > len(dispatches):
-                encoder.copy_buffer_to_buffer(self._fault, 0, self._results, 0, FAULT_BYTES)
-                for value, offset, size in self._spans(step):
-                    if size:
-                        source = self._buffers[value]
-                        encoder.copy_buffer_to_buffer(source, 0, self._results, offset, size)
-            self._device.queue.submit([encoder.finish()])
+                results.record(encoder)
+            yield encoder.finish()
             first, count = first + count, min(2 * count, MOST_LAUNCHES)
 
-    def _spans(self, step: Step) -> Iterator[tuple[Value, int, int]]:
-        """Where each output lies in the buffer of results."""
-        offset = FAULT_BYTES
-        for value in self._outputs:
-            size = step.count(value.rows) * value.row_bytes
-            yield value, offset, size
-            offset += size
-
-    def _read(self, step: Step, outputs: Mapping[str, Floats]) -> dict[str, Floats]:
-        """Into the first rows of `outputs`. It returns the rows that are left."""
-        results, left = self._results, {}
-        self._room, room = dict.fromkeys(self._room, 0), self._room  # In case the wait is cut off.
-        try:
-            results.map_sync("READ_NOSYNC")
-        except RuntimeError as error:
-            raise QdiffError(
-                f"{self._device.description} stopped answering. Run on the CPU, or try again."
-            ) from error
-        memory = np.frombuffer(results.read_mapped(copy=False), np.float32)
-        faulted = bool(memory[:1].view(np.uint32)[0])
-        for value, offset, size in self._spans(step):
-            rows = memory[offset // 4 : (offset + size) // 4].reshape(-1, value.row_bytes // 4)
-            outputs[value.name][: len(rows)] = rows[:, : self._width(value)]
-            left[value.name] = outputs[value.name][len(rows) :]
-        del memory, rows  # The mapping cannot end while arrays view it.
-        results.unmap()
-        self._room = room
-        if faulted:
-            raise QdiffError(exact.NOT_FINITE)
-        return left
+    def _submit(self, pieces: Iterable[Any]) -> None:
+        for piece in pieces:
+            self._device.queue.submit([piece])
 
 
 def _encode(compute: Any, dispatches: Sequence[Dispatch], pool: Pool | None) -> None:
