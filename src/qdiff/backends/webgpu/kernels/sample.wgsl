@@ -205,6 +205,8 @@ for (var at = thread; at < select(count, shape.vocabulary, count > ROOM); at += 
 }
 {% endmacro %}
 
+fn is_alone(digit: u32, measure: Wide) -> bool { return all({{ value_of("digits[digit]") }} == measure); }
+
 // The last token that a filter keeps, and the weight of all up to it. Both are 0 if it cuts none.
 struct Cut { key: Wide, mass: Wide }
 
@@ -225,6 +227,7 @@ fn cut(is_top_k: bool, before: Cut) -> Cut {
     var last = Wide();  // A byte at a time, from the top.
     var rest = bin.left;
     for (var known = 0u; known < 64u; known += 8u) {
+        workgroupBarrier();
         {{ clear("digits[thread]") }}
         workgroupBarrier();
         {% call for_candidates() %}
@@ -237,6 +240,11 @@ fn cut(is_top_k: bool, before: Cut) -> Cut {
         {{ find("digit", 1, value_of("digits[i]"), "rest") }}
         last = raised(last, 8u) | Wide(255u - digit.index, 0u);
         rest = digit.left;
+        // The ids matter only if the cut falls among equal logits.
+        if (known == 24u && is_alone(digit.index, select(weight_of(last.x), ONE, is_top_k))) {
+            last = raised(last, 32u);
+            break;
+        }
     }
 
     var mass = Wide();
