@@ -112,9 +112,8 @@ class DrawingProgram(WebGpuProgram):
         """The hash needs nothing from the stage before it, so the two run side by side."""
         filters = any(draw.top_k or draw.top_p < 1 for draw in draws)
         stages = "survey", *["tally", "cut"] * filters, *["hash"] * hashed, "weigh", "pick"
-        return [
-            self._dispatch(x, *x.configure(step)) for x in map(self._stages.__getitem__, stages)
-        ]
+        launches = [self._stages[stage] for stage in stages]
+        return [self._dispatch(launch, *launch.configure(step)) for launch in launches]
 
     def _fetch(self, row: int) -> Floats:
         results = self._results([self._span(self._logits, range(row, row + 1))])
