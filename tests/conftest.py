@@ -1,11 +1,19 @@
 import functools
+import os
 
 import numpy as np
 import pytest
 from support.skips import pytest_unconfigure  # noqa: F401
 
+from qdiff.host import default_threads
 from qdiff.making.demo import demo_file
 from qdiff.making.seeded import write_seeded
+
+
+def pytest_configure(config):
+    """xdist's workers share the cores: idle threads of BLAS and torch spin, and starve the rest."""
+    if workers := config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, default_threads() // workers)))
 
 
 @pytest.fixture(scope="session", autouse=True)
