@@ -12,10 +12,11 @@ from support.server.serving import serving
 import qdiff
 from qdiff import QdiffError, Sampling
 from qdiff.backends.cpu.backend import CpuProgram
+from qdiff.engine.costs import Costs
 from qdiff.engine.draft import Draft
 from qdiff.engine.repeats import Repeats
 from qdiff.engine.runner import Runner
-from qdiff.engine.speculation import MOST_SEQUENCES, Speculator
+from qdiff.engine.speculation import DRAFTED, MOST_SEQUENCES, Speculator
 from qdiff.files.tensor import Tensor
 from qdiff.making.seeded import SHAPES
 from qdiff.sources import open_model
@@ -24,8 +25,9 @@ IDS = [(7 * i * i + 3 * i + 11) % 500 for i in range(55)]  # Generation crosses 
 SMALL = replace(SHAPES["llama"], layers=1)
 HOW = {"ignore_eos": True, "digest": True}
 WARM = Sampling(1.0, top_p=0.9, seed=3)
+FLAT = Sampling(50.0)  # Its text has no repeats.
 ONE_TOKEN = Sampling(logit_bias={9: 100})  # Its text repeats, on any weights.
-FOUR_TOKENS = Sampling(50.0, logit_bias=dict.fromkeys(range(9, 13), 10**4))  # Its repeats mislead.
+FOUR_TOKENS = Sampling(1.0, top_k=4)  # Of blank logits. Its repeats mislead.
 
 
 @pytest.fixture
@@ -36,6 +38,14 @@ def clock(monkeypatch):
 @pytest.fixture(scope="module")
 def plain(seeded):
     return qdiff.load(seeded(SMALL), threads=1, speculate=False)
+
+
+@pytest.fixture(scope="module")
+def blank(seeded):
+    """All its logits are 0. A bias makes a text repeat too, but lets no step start early."""
+    file = open_model(seeded(SMALL))
+    zeros = Tensor.from_floats("output.weight", 0 * file.tensors["token_embd.weight"].floats())
+    return replace(file, tensors={**file.tensors, zeros.name: zeros})
 
 
 @pytest.fixture(params=["in turn", "started early"])
@@ -145,33 +155,33 @@ def test_repeats_are_guessed_from_the_longest_match():
 
 
 @pytest.mark.parametrize(("device", "planning"), [("cpu", 0), ("cuda", 30)])
-def test_a_text_that_repeats_takes_few_steps(plain, seeded, clock, stepping, device, planning):
-    model = priced(clock, seeded(SMALL), planning=planning)
+def test_a_text_that_repeats_takes_few_steps(blank, clock, stepping, device, planning):
+    model = priced(clock, blank, planning=planning)
     model.scheduler.speculator = Speculator(False, device=device)
-    expected = plain.generate(IDS, 100, sampling=ONE_TOKEN, **HOW)
-    assert model.generate(IDS, 100, sampling=ONE_TOKEN, **HOW) == expected
+    expected = qdiff.load(blank, speculate=False).generate(IDS, 100, **HOW)
+    assert model.generate(IDS, 100, **HOW) == expected
     assert model.scheduler.steps < 20
 
 
-def test_it_backs_off_where_rows_are_dear(seeded, clock, stepping):
-    model = priced(clock, seeded(SMALL), row=1.2)
-    model.generate(IDS[:1], 400, sampling=ONE_TOKEN)
+def test_it_backs_off_where_rows_are_dear(blank, clock, stepping):
+    model = priced(clock, blank, row=1.2)
+    model.generate(IDS[:1], 400, **HOW)
     assert model.scheduler.speculator.guessed
     assert clock.now < 400 * 1.05
 
 
-def test_it_backs_off_where_repeats_mislead(seeded, clock, stepping):
-    model = priced(clock, seeded(SMALL), row=0.3)
-    model.generate(IDS[:1], 400, sampling=FOUR_TOKENS)
+def test_it_backs_off_where_repeats_mislead(blank, clock, stepping):
+    model = priced(clock, blank, row=0.3)
+    model.generate(IDS[:1], 400, sampling=FOUR_TOKENS, **HOW)
     assert model.scheduler.speculator.guessed
     assert clock.now < 400 * 1.05
 
 
-def test_a_short_text_does_not_pay_to_learn_what_a_second_row_costs_on_cuda(seeded, clock):
-    model = qdiff.load(seeded(SMALL), threads=1)
+def test_a_short_text_does_not_pay_to_learn_what_a_second_row_costs_on_cuda(blank, clock, stepping):
+    model = qdiff.load(blank, threads=1)
     clock.charge(model.runner, 1, 0.04, leap=2)
     model.scheduler.speculator = Speculator(False, device="cuda")
-    model.generate(IDS[:1], 100, sampling=FOUR_TOKENS)
+    model.generate(IDS[:1], 100, sampling=FOUR_TOKENS, **HOW)
     assert clock.now < 100 * 1.05
 
 
@@ -181,13 +191,48 @@ def test_a_large_batch_is_left_alone(seeded, clock):
     assert not model.scheduler.speculator.guessed
 
 
-def test_a_draft_that_is_always_wrong_costs_little(plain, seeded, clock):
+def test_a_draft_that_is_always_wrong_costs_little(plain, seeded, clock, stepping):
     other = seeded(replace(SMALL, layers=2, width=512, vocabulary=500))
     model = priced(clock, seeded(SMALL), row=0.1, draft=other, draft_step=0.2)
     for seed in range(4):
         expected = plain.generate([510 + seed], 100, sampling=Sampling(9.0, top_k=9), **HOW)
         assert model.generate([510 + seed], 100, sampling=Sampling(9.0, top_k=9), **HOW) == expected
     assert model.scheduler.speculator.guessed
+    assert clock.now < 400 * 1.05
+
+
+def priced_as_cuda(clock, path, draft_path, draft_step, planning=0):
+    """At about the costs of the 8B shape on an H100, where its draft of 1B takes 0.27 of a step."""
+    model = qdiff.load(path, threads=1, draft=draft_path)
+    draft = model.scheduler.speculator.draft
+    model.scheduler.speculator = Speculator(False, draft, "cuda")
+    draft.share, draft.costs = 0.6 * draft_step, Costs("cuda")
+    clock.charge(model.runner, 1, 0.01, planning, leap=0.5)
+    clock.charge(draft.runner, draft_step, 0, planning)
+    return model
+
+
+def test_a_draft_that_cannot_pay_keeps_no_step_from_starting_early(seeded, clock, monkeypatch):
+    monkeypatch.setattr(CpuProgram, "start", start_on_cpu, raising=False)
+    model = priced_as_cuda(clock, seeded(SMALL), seeded(SMALL), draft_step=1)
+    scheduler, early = model.scheduler, 0
+    scheduler.submit([model._job(IDS[:1], 50, FLAT, True, None, False)], ahead=50)
+    while scheduler.step():
+        early += scheduler._underway is not None
+    assert (early, scheduler.speculator.guessed) == (49, 0)
+
+
+def test_a_good_draft_is_tried_on_cuda_and_outlasts_its_planning(seeded, clock, stepping):
+    model = priced_as_cuda(clock, seeded(SMALL), seeded(SMALL), draft_step=0.27, planning=15)
+    model.generate(IDS[:1], 200, sampling=FLAT, **HOW)
+    assert model.scheduler.steps < 200 / 3
+
+
+def test_a_wrong_draft_is_tried_on_cuda_and_again_after_a_rest(seeded, clock, stepping):
+    other = seeded(replace(SMALL, layers=2, width=512, vocabulary=500))
+    model = priced_as_cuda(clock, seeded(SMALL), other, draft_step=0.27)
+    model.generate(IDS[:1], 400, sampling=Sampling(9.0, top_k=99), **HOW)
+    assert model.scheduler.speculator.guessed > max(DRAFTED)
     assert clock.now < 400 * 1.05
 
 

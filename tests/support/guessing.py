@@ -33,6 +33,9 @@ class Oracle(Speculator):
                 guesses[request] = [int(x ^ (self.rng.random() < self.wrong)) for x in rest]
         return guesses
 
+    def would_guess(self, requests, most_rows):
+        return bool(self.guesses(requests, most_rows))
+
 
 class Clock:
     """Time passes only in the steps of the runners that are given a price."""
@@ -49,11 +52,25 @@ class Clock:
         """
         uses = Counter()
 
-        def charged(run, feeds, *arguments, **keywords):
+        def price(feeds):
             rows = sum(len(feed.ids) for feed in feeds)
             uses[rows] += 1
-            self.now += step + row * (rows - 1) + leap * (rows > 1) + planning * (uses[rows] <= 2)
-            return run(feeds, *arguments, **keywords)
+            return step + row * (rows - 1) + leap * (rows > 1) + planning * (uses[rows] <= 2)
 
-        for name in "draw", "start":
-            self._patch.setattr(runner, name, partial(charged, getattr(runner, name)))
+        def drawn(draw, feeds, *arguments, **keywords):
+            self.now += price(feeds)
+            return draw(feeds, *arguments, **keywords)
+
+        def started(start, feeds, *arguments):
+            if not (flight := start(feeds, *arguments)):
+                return None
+            end = self.now + price(feeds)
+
+            def tokens():
+                self.now = max(self.now, end)
+                return flight.tokens()
+
+            return SimpleNamespace(tokens=tokens, hashes=flight.hashes)
+
+        self._patch.setattr(runner, "draw", partial(drawn, runner.draw))
+        self._patch.setattr(runner, "start", partial(started, runner.start))

@@ -91,7 +91,8 @@ class Scheduler:
             with default_floats():
                 self._run(underway.feeds, underway)
             if self.speculator and (count := len(underway.feeds)) <= MOST_SEQUENCES:
-                self.speculator.costs.note(count, time.perf_counter() - underway.began)
+                seconds = time.perf_counter() - underway.began
+                self.speculator.note_step(count, count, count, 0, seconds)
             return True
         ready = [request for request in self.requests if not request.is_paused]
         if not ready:
