@@ -24,6 +24,7 @@ HOPED_CHANCE = 0.85  # Of a good draft model. On CUDA, no lesser one pays.
 # A draft model that has lost time rests until that is this share of the time since.
 TOLERATED_LOSS = 0.02
 MOST_CREDIT = 8  # The plain steps' worth of its gains that may pay for later losses.
+PAUSE = 8  # Steps, after it was weighed in vain, which takes about 0.1 ms.
 LEAST_HORIZON = 32  # A text is taken to go on for as long as it has so far, or for this many.
 
 Guesses = Mapping[Request, list[int]]
@@ -51,6 +52,7 @@ class Speculator:
         self._repeats: dict[Request, Repeats] = {}
         self._drafting: _Plan | None = None  # This step's, if the draft model guesses in it.
         self._debt = 0.0  # Seconds that the draft model has lost.
+        self._pause = 0  # Steps until it is weighed again.
         self._prefill = 1e9  # The model's least seconds for a token of a prompt.
 
     def guesses(self, requests: list[Request], most_rows: int) -> Guesses:
@@ -85,6 +87,7 @@ class Speculator:
             self._debt, self._drafting = max(self._debt + lost, -MOST_CREDIT * plain), None
         elif self._debt > 0:
             self._debt -= TOLERATED_LOSS * checking
+        self._pause = max(self._pause - 1, 0)
         self.costs.note(rows, checking)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
@@ -101,30 +104,36 @@ class Speculator:
         limits = {request: limit for request in requests if (limit := _limit(request))}
         if count not in self.costs.measured or not limits:
             return None
+        plans = self._repeating(count, limits, most_rows)
+        if not self.draft or self._pause:
+            return self._best(count, plans)
+        for chance in (0,) if self._debt > 0 else (FIRST_CHANCE, HOPED_CHANCE):
+            drafted = self._drafted(self.draft, count, limits, most_rows, chance)
+            if plan := self._best(count, [*plans, *drafted]):
+                return plan
+        self._pause = PAUSE
+        return None
 
-        def best(plans: list[_Plan]) -> _Plan | None:
-            least = LEAST_GAIN * count / self.costs.of(count)
-            return max((x for x in plans if x.rate > least), key=lambda x: x.rate, default=None)
+    def _best(self, count: int, plans: list[_Plan]) -> _Plan | None:
+        best = max(plans, key=lambda plan: plan.rate, default=None)
+        return best if best and best.rate > LEAST_GAIN * count / self.costs.of(count) else None
 
-        plans = [*self._repeating(count, limits, most_rows)]
-        if not (draft := self.draft):
-            return best(plans)
-        if self._debt > 0:
-            return best([*plans, *self._drafted(draft, count, limits, most_rows, 0)])
-        plans += self._drafted(draft, count, limits, most_rows, FIRST_CHANCE)
-        return best(plans) or best([*self._drafted(draft, count, limits, most_rows, HOPED_CHANCE)])
-
-    def _repeating(self, count: int, limits: Counts, most_rows: int) -> Iterator[_Plan]:
+    def _repeating(self, count: int, limits: Counts, most_rows: int) -> list[_Plan]:
         offers: list[tuple[float, Request]] = []
         for request, limit in limits.items():
             repeats = self._repeats.get(request) or self._repeats.setdefault(request, Repeats())
             if repeats.follow(request.tokens) >= LEAST_CHANCE:
                 offers += [(x, request) for x in repeats.chances(min(limit, MOST_REPEATED))]
+        if not offers:
+            return []
+        plans = []
         offers.sort(key=lambda offer: offer[0], reverse=True)
         for more in sorted({min(rows, most_rows, count + len(offers)) - count for rows in ROWS}):
             if more > 0:
                 chances, chosen = zip(*offers[:more], strict=True)
-                yield _Plan(count + sum(chances), self._checking(count, chances), Counter(chosen))
+                seconds = self._checking(count, chances)
+                plans.append(_Plan(count + sum(chances), seconds, Counter(chosen)))
+        return plans
 
     def _drafted(
         self, draft: Draft, count: int, limits: Counts, most_rows: int, least_chance: float
@@ -143,9 +152,8 @@ class Speculator:
                 own_chances = [chance**ahead for ahead in range(1, min(length, limit) + 1)]
                 chances += own_chances
                 seconds += reading * (1 + sum(own_chances))
-            yield _Plan(
-                count + sum(chances), seconds + self._checking(count, chances), limits, length
-            )
+            seconds += self._checking(count, chances)
+            yield _Plan(count + sum(chances), seconds, limits, length)
 
     def _reading(self, draft: Draft, request: Request, limit: int) -> float:
         """Seconds for what the draft must read first, for each token that should still come."""
