@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.backends import DEVICES, backend_for, model_on
-from support.guessing import Oracle, start_on_cpu
+from support.guessing import Oracle, early_starts, start_on_cpu
 
 from qdiff import QdiffError, Sampling
 from qdiff.backends.cpu.backend import CpuProgram
-from qdiff.engine import steps
 from qdiff.engine.generation import collect
 from qdiff.engine.model import Model
 from qdiff.numerics.digest import step_hash
@@ -26,16 +25,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def early(monkeypatch):
-    """The sizes of the steps that started early."""
-    sizes, followed_by = [], steps.Underway.followed_by
-
-    def noted(self, runner, feeds):
-        following = followed_by(self, runner, feeds)
-        sizes.extend([len(feeds)] * bool(following))
-        return following
-
-    monkeypatch.setattr(steps.Underway, "followed_by", noted)
-    return sizes
+    return early_starts(monkeypatch)
 
 
 def job(model, prompt, count, seed, session=None):

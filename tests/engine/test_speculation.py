@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.backends import DEVICES, backend_for, model_on
 from support.command_line import qdiff as command
-from support.guessing import Clock, Oracle, start_on_cpu
+from support.guessing import Clock, Oracle, early_starts, start_on_cpu
 from support.server.serving import serving
 
 import qdiff
@@ -215,11 +215,9 @@ def priced_as_cuda(clock, path, draft_path, draft_step, planning=0):
 def test_a_draft_that_cannot_pay_keeps_no_step_from_starting_early(seeded, clock, monkeypatch):
     monkeypatch.setattr(CpuProgram, "start", start_on_cpu, raising=False)
     model = priced_as_cuda(clock, seeded(SMALL), seeded(SMALL), draft_step=1)
-    scheduler, early = model.scheduler, 0
-    scheduler.submit([model._job(IDS[:1], 50, FLAT, True, None, False)], ahead=50)
-    while scheduler.step():
-        early += scheduler._underway is not None
-    assert (early, scheduler.speculator.guessed) == (49, 0)
+    early = early_starts(monkeypatch)
+    model.generate(IDS[:1], 50, sampling=FLAT, **HOW)
+    assert (len(early), model.scheduler.speculator.guessed) == (49, 0)
 
 
 def test_a_good_draft_is_tried_on_cuda_and_outlasts_its_planning(seeded, clock, stepping):

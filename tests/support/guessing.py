@@ -17,6 +17,19 @@ def start_on_cpu(program, inputs, segments, draws, hashed, late):
     return SimpleNamespace(tokens=lambda: drawn.tokens, hashes=lambda: drawn.hashes)
 
 
+def early_starts(monkeypatch):
+    """The sizes of the steps that started early."""
+    sizes, followed_by = [], steps.Underway.followed_by
+
+    def noted(self, runner, feeds):
+        following = followed_by(self, runner, feeds)
+        sizes.extend([len(feeds)] * bool(following))
+        return following
+
+    monkeypatch.setattr(steps.Underway, "followed_by", noted)
+    return sizes
+
+
 class Oracle(Speculator):
     """Guesses at random lengths from known texts, with some tokens wrong, whatever it costs."""
 

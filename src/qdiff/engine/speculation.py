@@ -20,11 +20,11 @@ DRAFTED = (1, 2, 3, 5, 7)
 LEAST_CHANCE = 0.35  # Under this a repeat is not worth the time that it takes to weigh.
 LEAST_GAIN = 1.1  # Over a plain step. It covers the errors of the estimates.
 PLAIN_STEPS = 2  # Each request starts with these, which time a plain step at its depth.
-HOPED_CHANCE = 0.85  # Of a good draft model. On CUDA, no lesser one pays.
+HOPED_CHANCE = 0.85  # Of a good draft model. CUDA's costs would rule out a trial at FIRST_CHANCE.
 # A draft model that has lost time rests until that is this share of the time since.
 TOLERATED_LOSS = 0.02
 MOST_CREDIT = 8  # The plain steps' worth of its gains that may pay for later losses.
-PAUSE = 8  # Steps, after it was weighed in vain, which takes about 0.1 ms.
+PAUSE = 8  # Steps in which a draft model that would not pay is not weighed: that takes 0.1 ms.
 LEAST_HORIZON = 32  # A text is taken to go on for as long as it has so far, or for this many.
 
 Guesses = Mapping[Request, list[int]]
@@ -52,7 +52,7 @@ class Speculator:
         self._repeats: dict[Request, Repeats] = {}
         self._drafting: _Plan | None = None  # This step's, if the draft model guesses in it.
         self._debt = 0.0  # Seconds that the draft model has lost.
-        self._pause = 0  # Steps until it is weighed again.
+        self._pause = 0  # Steps until the draft model is weighed again.
         self._prefill = 1e9  # The model's least seconds for a token of a prompt.
 
     def guesses(self, requests: list[Request], most_rows: int) -> Guesses:
@@ -84,7 +84,8 @@ class Speculator:
             if rows not in self.costs.measured:  # A GPU's planning is not the draft's loss.
                 seconds = min(seconds, plan.seconds)
             lost = seconds - plain * tokens / sequences
-            self._debt, self._drafting = max(self._debt + lost, -MOST_CREDIT * plain), None
+            self._debt = max(self._debt + lost, -MOST_CREDIT * plain)
+            self._drafting = None  # A step that starts early comes here without `guesses`.
         elif self._debt > 0:
             self._debt -= TOLERATED_LOSS * checking
         self._pause = max(self._pause - 1, 0)
