@@ -10,16 +10,26 @@ from support.server.serving import command, serving, wait_until
 
 import qdiff
 
+CACHE_TOKENS = 768
+# Whether short requests run out of pages is up to the threads. These two choices must: they start
+# together on a page each, and each grows to two thirds of the cache.
+GROWING = loads.Request(
+    loads.COMPLETIONS,
+    {"prompt": "Once", "n": 2, "max_tokens": CACHE_TOKENS * 2 // 3, "ignore_eos": True}
+    | {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0},
+)
+
 
 @pytest.mark.parametrize(("shape", "count"), [("llama", 50), ("qwen35moe", 30)])
 def test_every_answer_is_the_one_that_its_request_has_alone(seeded, template, shape, count):
     rng, routes = random.Random(0), (*loads.GENERATING, "/v1/embeddings")
     requests = [loads.sound(rng, routes, tokens=48, prefix=250, tools=True) for _ in range(count)]
+    requests.insert(0, GROWING)
     path = seeded(shape, "Q8_0")
     with serving(qdiff.load(path, threads=1), template=template, pooling="mean") as server:
         alone = [loads.perform(server, replace(one, leaves_after=None)) for one in requests]
     assert not any(outcome.is_failure for outcome in alone)
-    tight = qdiff.load(path, threads=1, context=768, cache_tokens=768)
+    tight = qdiff.load(path, threads=1, context=CACHE_TOKENS, cache_tokens=CACHE_TOKENS)
     with serving(tight, template=template, pooling="mean") as crowded:
         loaded = loads.perform_all(crowded, requests, 24)
         assert list(map(loads.differences, alone, loaded)) == [set()] * len(requests)
