@@ -18,22 +18,22 @@
 namespace qdiff::QDIFF_ISA {
 namespace {
 
-// Tables that differ only in their prefill share a copy of the kernels.
-enum class Prefill { plain, zen, amx };
+// Tables that differ only in how they multiply share a copy of the kernels.
+enum class Products { plain, zen, amx };
 
 // `Held` is the format that F is packed as.
-template <Prefill P, class F, class Held = F>
+template <Products P, class F, class Held = F>
 constexpr FormatKernels kernels_for(const char* name) {
   FormatKernels kernels{name,    F::weights, F::bytes, F::file_bytes, F::grid_bytes, {},
                         pack<F>, {},         {}};
   if constexpr (F::grid_bytes != 0) kernels.load_grid = F::load_grid;
   if constexpr (F::bits != 0) kernels.multiply_integers = multiply_integers<Held>;
 #ifdef __AVX512VNNI__
-  if constexpr (F::bits != 0 && P == Prefill::zen)
+  if constexpr (F::bits != 0 && P == Products::zen)
     kernels.multiply_integers = multiply_on_zen<Held>;
 #endif
 #ifdef QDIFF_AMX
-  if constexpr (F::bits != 0 && P == Prefill::amx)
+  if constexpr (F::bits != 0 && P == Products::amx)
     kernels.multiply_integers = multiply_with_amx<Held>;
 #endif
   if constexpr (F::parts == 1) kernels.multiply_floats = multiply_floats<Held>;
@@ -41,7 +41,7 @@ constexpr FormatKernels kernels_for(const char* name) {
 }
 
 #define FORMAT(name) kernels_for<P, name>(#name)
-template <Prefill P>
+template <Products P>
 constexpr FormatKernels kFormats[] = {
     FORMAT(F32),     FORMAT(F16),    FORMAT(BF16),
     FORMAT(WIDE),    FORMAT(Q8_0),   FORMAT(Q4_0),
@@ -54,20 +54,21 @@ constexpr FormatKernels kFormats[] = {
     FORMAT(NVFP4),   FORMAT(TQ2_0),  kernels_for<P, TQ1_0, TQ2_0>("TQ1_0"),
 };
 
+template <auto fetch>
 uint32_t read(const uint8_t* memory, size_t bytes) {
   Words seen{};
   for (size_t i = 0; i + 256 <= bytes; i += 256) {
-    prefetch(memory + i + kAhead, 256);
+    fetch(memory + i, 256);
     UNROLL for (size_t j = 0; j < 256; j += sizeof seen) seen |= load<Words>(memory + i + j);
   }
   return sum_of(seen);
 }
 
-template <Prefill P>
+template <Products P>
 constexpr Kernels kTable = {
-    P == Prefill::amx   ? "amx"
-    : P == Prefill::zen ? "avx512zen"
-                        : QDIFF_ISA_NAME,
+    P == Products::amx   ? "amx"
+    : P == Products::zen ? "avx512zen"
+                         : QDIFF_ISA_NAME,
     kFormats<P>,
     sizeof kFormats<P> / sizeof(FormatKernels),
     {
@@ -78,7 +79,7 @@ constexpr Kernels kTable = {
     kRowKernels,
     sizeof kRowKernels / sizeof kRowKernels[0],
 #ifdef __AVX512VNNI__
-    P == Prefill::zen ? quantize_on_zen : quantize,
+    P == Products::zen ? quantize_on_zen : quantize,
 #else
     quantize,
 #endif
@@ -86,17 +87,21 @@ constexpr Kernels kTable = {
     convolve,
     scan,
     choose,
-    read,
+#ifdef __AVX512VNNI__
+    P == Products::zen ? read<prefetch_on_zen> : read<prefetch_stream>,
+#else
+    read<prefetch_stream>,
+#endif
 };
 
 }  // namespace
 
-extern const Kernels kKernels = kTable<Prefill::plain>;
+extern const Kernels kKernels = kTable<Products::plain>;
 #ifdef __AVX512VNNI__
-extern const Kernels kZenKernels = kTable<Prefill::zen>;
+extern const Kernels kZenKernels = kTable<Products::zen>;
 #endif
 #ifdef QDIFF_AMX
-extern const Kernels kAmxKernels = kTable<Prefill::amx>;
+extern const Kernels kAmxKernels = kTable<Products::amx>;
 #endif
 
 }  // namespace qdiff::QDIFF_ISA

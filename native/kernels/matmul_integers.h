@@ -103,7 +103,7 @@ INLINE void add_group(Operand operand, const Floats* scales, const Floats* minim
 }
 
 // One chunk of a tile for one token, with the weights decoded in registers.
-template <class F, class D>
+template <class F, class D, auto fetch>
 INLINE Floats multiply_chunk(const uint8_t* at, int blocks, Quantized x) {
   constexpr int kGroups = F::weights / F::group * F::parts;
   constexpr int kGroupBytes = kTileBlockBytes<F> / kGroups;
@@ -112,7 +112,7 @@ INLINE Floats multiply_chunk(const uint8_t* at, int blocks, Quantized x) {
   for (int b = 0; b < blocks; b++, at += kTileBlockBytes<F>) {
     const typename F::B block{at};
     UNROLL for (int g = 0; g < kGroups; g++) {
-      prefetch(at + kAhead + g * kGroupBytes, kGroupBytes);
+      fetch(at + g * kGroupBytes, kGroupBytes);
       const Floats scale = F::scale(block, g), minimum = F::minimum(block, g);
       // Reading a word again for the next group is cheaper than the spill that keeps it.
       const uint8_t* again = at;
@@ -127,8 +127,9 @@ INLINE Floats multiply_chunk(const uint8_t* at, int blocks, Quantized x) {
 }
 
 // Decoding. The tokens take turns at each chunk, so that the weights stream in at an even pace.
-template <class F, class D>
+template <class F, int Planes, auto fetch = prefetch_stream>
 void multiply_few(const Product& product, int panel) {
+  using D = std::conditional_t<F::bits <= kByteBits, ByteDot<F, Planes>, PairDot<F, F::zero>>;
   const uint8_t* at = tile_of<F>(product, panel, 0);
   Floats totals[kFewTokens][kPanelTiles] = {};
   for (int tile = 0; tile < kPanelTiles; tile++) {
@@ -137,7 +138,7 @@ void multiply_few(const Product& product, int panel) {
           F::weights == kChunk ? 1 : smaller(kChunk, product.columns - first) / F::weights;
       for (int token = 0; token < product.tokens; token++) {
         totals[token][tile] +=
-            multiply_chunk<F, D>(at, blocks, product.codes.at(first / kChunk, token));
+            multiply_chunk<F, D, fetch>(at, blocks, product.codes.at(first / kChunk, token));
       }
       at += blocks * kTileBlockBytes<F>;
     }
@@ -280,16 +281,14 @@ void multiply_tokens(const Product& product, int panel, size_t tile_stride, int 
 
 template <class F, int Planes>
 void multiply_planes(const Product& product, int panel) {
-  constexpr bool kBytesFit = F::bits <= kByteBits;
   if (product.tokens <= kFewTokens) {
-    using D = std::conditional_t<kBytesFit, ByteDot<F, Planes>, PairDot<F, F::zero>>;
-    multiply_few<F, D>(product, panel);
+    multiply_few<F, Planes>(product, panel);
   } else {
 #ifdef QDIFF_SQUARES
     using Squares = SquareDot<F::group, F::parts, F::minimums>;
     using D = std::conditional_t<Planes == 2, Squares, ByteDot<F, Planes>>;
 #else
-    constexpr bool kBytes = kBytesFit && (Planes == 1 || !kPrefersPairs);
+    constexpr bool kBytes = F::bits <= kByteBits && (Planes == 1 || !kPrefersPairs);
     using D = std::conditional_t<kBytes, ByteDot<F, Planes>, PairDot<F, 0>>;
 #endif
     multiply_tokens<D>(product, panel, tile_bytes<F>(product.columns), tile_bytes<F>(kChunk),

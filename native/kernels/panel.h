@@ -55,12 +55,13 @@ INLINE auto group_codes(typename F::B block, int g) {
   }
 }
 
-constexpr int kAhead = 6144;  // Bytes: far enough into a stream to cover the memory's latency.
-
 // Into the second-level cache, which can wait on more lines at once than the first.
 INLINE void prefetch(const uint8_t* from, int bytes) {
   UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
 }
+
+// For a stream that is read once: far enough into it to cover the memory's latency.
+INLINE void prefetch_stream(const uint8_t* at, int bytes) { prefetch(at + 6144, bytes); }
 
 // Writes one token's results for a panel, with their bias.
 INLINE void write_panel(const Product& product, int panel, int token, const Floats* totals) {

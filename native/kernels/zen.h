@@ -1,7 +1,7 @@
-// Prefill with 16-bit activations on AMD's Zen 4 and later, which multiply on only two of their
+// Products with 16-bit activations on AMD's Zen 4 and later, which multiply on only two of their
 // four vector pipes. All else is AVX-512's, so this is another table in that copy of the kernels.
 //
-// Winograd's inner product trades a multiply for two adds:
+// In prefill, Winograd's inner product trades a multiply for two adds:
 //   a w + b v = (a + v)(b + w) - a b - w v
 // where `a b` belongs to the token alone and `w v` to the row. A code is at most 32639 and a weight
 // 128, so their sums fit 16 bits. Three quads of every four go this way, which evens out the pipes.
@@ -67,8 +67,16 @@ struct CrossedDot : D {
 template <class D>
 constexpr int kTokensAtOnce<CrossedDot<D>> = 4;
 
+// Twice as far ahead as `prefetch_stream`, and non-temporal. Each alone gains less on a Zen 5.
+INLINE void prefetch_on_zen(const uint8_t* at, int bytes) {
+  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + 12288 + i, 0, 0);
+}
+
 template <class F>
 void multiply_on_zen(const Product& product, int panel) {
+  if (product.wide && product.tokens <= kFewTokens) {
+    return multiply_few<F, 2, prefetch_on_zen>(product, panel);
+  }
   if (!product.wide || product.tokens < kCrossedTokens) return multiply_integers<F>(product, panel);
   using D = PairDot<F, 0>;
   multiply_tokens<CrossedDot<D>, D>(product, panel, tile_bytes<F>(product.columns),
