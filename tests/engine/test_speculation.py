@@ -220,6 +220,15 @@ def test_a_draft_that_cannot_pay_keeps_no_step_from_starting_early(seeded, clock
     assert (len(early), model.scheduler.speculator.guessed) == (49, 0)
 
 
+def test_a_draft_that_cannot_pay_is_seldom_weighed_between_quick_steps(seeded, clock, monkeypatch):
+    model = qdiff.load(seeded(SMALL), threads=1, draft=seeded(SMALL))
+    clock.charge(model.runner, 0.0005, 0.0001)
+    weighed = set()
+    monkeypatch.setattr(Draft, "chance", lambda *_: weighed.add(model.scheduler.steps) or 0)
+    model.generate(IDS[:1], 200, sampling=FLAT, **HOW)
+    assert 1 < len(weighed) <= 200 / 40
+
+
 def test_a_good_draft_is_tried_on_cuda_and_outlasts_its_planning(seeded, clock, stepping):
     model = priced_as_cuda(clock, seeded(SMALL), seeded(SMALL), draft_step=0.27, planning=15)
     model.generate(IDS[:1], 200, sampling=FLAT, **HOW)

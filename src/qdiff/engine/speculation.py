@@ -24,7 +24,7 @@ HOPED_CHANCE = 0.85  # Of a good draft model. CUDA's costs would rule out a tria
 # A draft model that has lost time rests until that is this share of the time since.
 TOLERATED_LOSS = 0.02
 MOST_CREDIT = 8  # The plain steps' worth of its gains that may pay for later losses.
-PAUSE = 8  # Steps in which a draft model that would not pay is not weighed: that takes 0.1 ms.
+PAUSE = 0.02  # Seconds until a draft model that would not pay is weighed again, which takes 0.1 ms.
 LEAST_HORIZON = 32  # A text is taken to go on for as long as it has so far, or for this many.
 
 Guesses = Mapping[Request, list[int]]
@@ -52,7 +52,7 @@ class Speculator:
         self._repeats: dict[Request, Repeats] = {}
         self._drafting: _Plan | None = None  # This step's, if the draft model guesses in it.
         self._debt = 0.0  # Seconds that the draft model has lost.
-        self._pause = 0  # Steps until the draft model is weighed again.
+        self._pause = 0.0  # What is left of PAUSE.
         self._prefill = 1e9  # The model's least seconds for a token of a prompt.
 
     def guesses(self, requests: list[Request], most_rows: int) -> Guesses:
@@ -88,7 +88,7 @@ class Speculator:
             self._drafting = None  # A step that starts early comes here without `guesses`.
         elif self._debt > 0:
             self._debt -= TOLERATED_LOSS * checking
-        self._pause = max(self._pause - 1, 0)
+        self._pause = max(self._pause - checking, 0)
         self.costs.note(rows, checking)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
