@@ -78,27 +78,28 @@ constexpr Kernels kTable = {
     },
     kRowKernels,
     sizeof kRowKernels / sizeof kRowKernels[0],
-#ifdef __AVX512VNNI__
-    P == Products::zen ? quantize_on_zen : quantize,
-#else
     quantize,
-#endif
     round,
     convolve,
     scan,
     choose,
-#ifdef __AVX512VNNI__
-    P == Products::zen ? read<prefetch_on_zen> : read<prefetch_stream>,
-#else
     read<prefetch_stream>,
-#endif
 };
+
+#ifdef __AVX512VNNI__
+constexpr Kernels zen_table() {
+  Kernels table = kTable<Products::zen>;
+  table.quantize = quantize_on_zen;
+  table.read = read<prefetch_on_zen>;
+  return table;
+}
+#endif
 
 }  // namespace
 
 extern const Kernels kKernels = kTable<Products::plain>;
 #ifdef __AVX512VNNI__
-extern const Kernels kZenKernels = kTable<Products::zen>;
+extern const Kernels kZenKernels = zen_table();
 #endif
 #ifdef QDIFF_AMX
 extern const Kernels kAmxKernels = kTable<Products::amx>;

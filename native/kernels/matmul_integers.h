@@ -196,7 +196,7 @@ INLINE void fetch_tokens(Quantized x, int g) {
   const auto fetch = [&](const auto* chunks) INLINE_LAMBDA {
     constexpr int kBytes = T * sizeof *chunks * D::group / (kChunk * D::parts);
     const uint8_t* from = reinterpret_cast<const uint8_t*>(chunks) + g * kBytes;
-    UNROLL for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(from + i);
+    prefetch<3>(from, kBytes);
   };
   D::pairs ? fetch(x.pairs) : fetch(x.bytes);
   fetch(x.scales);

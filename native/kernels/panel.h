@@ -55,9 +55,11 @@ INLINE auto group_codes(typename F::B block, int g) {
   }
 }
 
-// Into the second-level cache, which can wait on more lines at once than the first.
+// By default into the second-level cache, which can wait on more lines at once than the first.
+// A locality of 3 is the first, and 0 is non-temporal.
+template <int Locality = 2>
 INLINE void prefetch(const uint8_t* from, int bytes) {
-  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
+  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, Locality);
 }
 
 // For a stream that is read once: far enough into it to cover the memory's latency.

@@ -68,9 +68,7 @@ template <class D>
 constexpr int kTokensAtOnce<CrossedDot<D>> = 4;
 
 // Twice as far ahead as `prefetch_stream`, and non-temporal. Each alone gains less on a Zen 5.
-INLINE void prefetch_on_zen(const uint8_t* at, int bytes) {
-  UNROLL for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + 12288 + i, 0, 0);
-}
+INLINE void prefetch_on_zen(const uint8_t* at, int bytes) { prefetch<0>(at + 12288, bytes); }
 
 template <class F>
 void multiply_on_zen(const Product& product, int panel) {
